@@ -1,0 +1,41 @@
+"""Parameter-shaped state: the moments and the momentum trace."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from optax_lamb import _checks
+from optax_lamb._platforms import salted
+from optax_lamb._rounding import HALF_DTYPES, salt, step_seed, wide_dtype
+from optax_lamb._trees import Leaves, Tree, dtype_of, zeros_like
+
+
+class Buffers:
+    """The dtype that buffers are kept in, and the seeds that round a 16-bit one."""
+
+    def __init__(self, dtype: np.dtype | None, key: Any, stochastic: bool = True) -> None:
+        _checks.key(key)
+        self._dtype, self._key = dtype, key
+        self._stochastic = stochastic and dtype in HALF_DTYPES
+
+    def _dtype_for(self, leaf: Any) -> np.dtype:
+        if self._dtype is None or jnp.issubdtype(dtype_of(leaf), jnp.complexfloating):
+            return wide_dtype(dtype_of(leaf))
+        return self._dtype
+
+    def zeros(self, leaves: Leaves) -> Tree:
+        return leaves.unflatten(
+            [None if x is None else zeros_like(x, self._dtype_for(x)) for x in leaves.values]
+        )
+
+    def read(self, leaves: Leaves, tree: Tree, field: str) -> list[Any]:
+        return leaves.buffers(tree, field, self._dtype_for)
+
+    def seeds(self, leaves: Leaves, step: Array, *fields: str) -> list[list[Array | None]]:
+        """For each leaf, a seed per field; None to round to nearest."""
+        if not self._stochastic:
+            return [[None] * len(fields)] * len(leaves.names)
+        seed = step_seed(self._key, step)
+        return [[salted(seed, salt(name, field)) for field in fields] for name in leaves.names]

@@ -1,0 +1,142 @@
+"""Checks of hyperparameters: values when they are concrete, shapes and dtypes always."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_lamb import _rules
+from optax_lamb._rounding import HALF_DTYPES
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def is_zero(value: Any) -> bool:
+    """Whether `value` is a plain zero, so that its term can be left out."""
+    return isinstance(value, int | float) and value == 0
+
+
+def scalar(name: str, value: Any, wanted: str, accepts: Callable[[float], bool]) -> None:
+    is_number = isinstance(value, int | float | np.generic | np.ndarray | jax.Array)
+    if not is_number or jnp.ndim(value) != 0 or jnp.iscomplexobj(value):
+        raise TypeError(f"`{name}` must be one real number, {wanted}; got {value!r}.")
+    if not is_traced(value) and not accepts(float(value)):
+        raise ValueError(f"`{name}` must be {wanted}; got {value}.")
+
+
+def non_negative(name: str, value: Any) -> None:
+    scalar(name, value, "finite and at least 0", lambda x: 0 <= x < np.inf)
+
+
+def limit(name: str, value: Any) -> None:
+    # Upstream systems disagree on whether a limit of 0 means "off", so it is refused.
+    if value is not None:
+        scalar(name, value, "above 0, or None for no limit", lambda x: x > 0)
+
+
+def positive_integer(name: str, value: Any, hint: str) -> None:
+    scalar(name, value, f"an integer from 1 up{hint}", lambda x: 1 <= x < 2**31 and x.is_integer())
+
+
+def rescale_and_limit(rescale: Any, max_abs: Any) -> None:
+    scalar("rescale", rescale, "finite and above 0", lambda x: 0 < x < np.inf)
+    limit("max_abs", max_abs)
+
+
+def full_precision(name: str, value: Any) -> None:
+    if getattr(value, "dtype", None) in HALF_DTYPES:
+        raise ValueError(
+            f"`{name}` arrived as {value.dtype}, which is too coarse for it. Pass a Python number "
+            "or a float32; give optax.inject_hyperparams `hyperparam_dtype=jnp.float32`."
+        )
+
+
+def beta(name: str, value: Any) -> None:
+    full_precision(name, value)
+    scalar(name, value, "in [0, 1)", lambda x: 0 <= x < 1 and np.float32(x) < 1)
+
+
+def adam(settings: _rules.Adam) -> _rules.Adam:
+    beta("b1", settings.b1)
+    beta("b2", settings.b2)
+    non_negative("eps", settings.eps)
+    non_negative("eps_root", settings.eps_root)
+    return settings
+
+
+def momentum(value: Any, rule: _rules.Momentum) -> _rules.Momentum:
+    beta("momentum", value)
+    if not rule.fp32_update and not rule.lr_in_momentum:
+        raise ValueError("`fp32_update=False` is Caffe2's rule and needs `lr_in_momentum=True`.")
+    return rule
+
+
+def fp16_only(what: str, found: Any) -> None:
+    if found != jnp.float16:
+        raise TypeError(
+            f"`fp32_update=False` works in float16, but {what} is {found}. Cast it to float16 or "
+            "use `fp32_update=True` for it."
+        )
+
+
+def rate(value: Any) -> None:
+    scalar("learning_rate", value, "finite", lambda x: abs(x) < np.inf)
+
+
+def rate_and_decay(learning_rate: Any, weight_decay: Any) -> None:
+    """Either may be a schedule, whose values are checked when it is called."""
+    if not callable(learning_rate):
+        rate(learning_rate)
+    if not callable(weight_decay):
+        non_negative("weight_decay", weight_decay)
+
+
+def scheduled(learning_rate: Any, weight_decay: Any, count: jax.Array) -> tuple[Any, Any]:
+    """The rate and the decay after `count` steps. The decay is None if it is a plain zero."""
+    now, decay = (x(count) if callable(x) else x for x in (learning_rate, weight_decay))
+    rate_and_decay(now, decay)
+    return now, None if is_zero(decay) else decay
+
+
+def trust_bounds(weight_norm_bounds: Any, ratio_bounds: Any) -> None:
+    for name, pair in (("weight_norm_bounds", weight_norm_bounds), ("ratio_bounds", ratio_bounds)):
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise TypeError(f"`{name}` must be (lower, upper), None for no bound; got {pair!r}.")
+        if pair[0] is not None:
+            non_negative(f"{name}[0]", pair[0])
+        limit(f"{name}[1]", pair[1])
+        if not any(bound is None or is_traced(bound) for bound in pair) and pair[0] > pair[1]:
+            raise ValueError(f"`{name}` are crossed: {pair}. Give them as (lower, upper).")
+
+
+def dtype(name: str, value: Any, choices: tuple[str, ...], reason: str = "") -> np.dtype | None:
+    """`value` as a dtype, if it is None or one of `choices`."""
+    if value is None:
+        return None
+    if isinstance(value, str | type | np.dtype):
+        if (found := value if isinstance(value, str) else np.dtype(value).name) in choices:
+            return jnp.dtype(found)
+    elif isinstance(value, jax.Array):
+        reason = f" Under optax.inject_hyperparams, add {name!r} to `static_args`."
+    raise ValueError(f"`{name}` must be None or one of {choices}; got {value!r}.{reason}")
+
+
+def key(value: Any) -> None:
+    if isinstance(value, int):
+        return
+    found, shape = getattr(value, "dtype", np.dtype(object)), getattr(value, "shape", None)
+    is_key = jnp.issubdtype(found, jax.dtypes.prng_key) and shape == ()
+    if not is_key and not (jnp.issubdtype(found, jnp.integer) and shape in ((), (2,))):
+        raise TypeError(f"`key` must be an integer or one PRNG key; got {value!r}.")
+
+
+def state(value: Any, kind: type) -> None:
+    if type(value) is not kind:
+        raise TypeError(
+            f"`state` holds a {type(value).__name__} where a {kind.__name__} belongs. Pass the "
+            "state from this optimizer's `init`; restore checkpoints with that state as the target."
+        )

@@ -1,0 +1,60 @@
+"""Rescaling and clipping of gradients."""
+
+from typing import Any
+
+import jax
+import optax
+from jax import Array
+
+from optax_lamb import _checks, _norms, _rules
+from optax_lamb._platforms import Operands
+from optax_lamb._rounding import widen
+from optax_lamb._trees import Leaves, Tree
+
+
+def _limited(operands: Operands) -> tuple[Array]:
+    return (_limit(*operands.inputs, 1.0),)
+
+
+@jax.jit
+def _limit(grad: Array, rescale: Any, max_abs: Any, factor: Any) -> Array:
+    grad = _rules.rescale_and_limit(widen(grad), rescale, max_abs)
+    return grad * _rules.like(grad, factor)
+
+
+def rescale_and_clip(
+    rescale: Any = 1.0, *, max_abs: Any = None, max_norm: Any = None, axis_name: Any = None
+) -> optax.GradientTransformationExtraArgs:
+    """Widens gradients to at least float32, rescales them and clips them, in that order:
+
+        grad = clip(rescale * grad, -max_abs, max_abs)
+        grad = grad * min(1, max_norm / norm(all grads))
+
+    Args:
+        rescale: A positive factor, such as one over the batch size.
+        max_abs: The limit on each element's magnitude, or None.
+        max_norm: The limit on the norm over all leaves, or None.
+        axis_name: As in `lamb`; it needs `max_norm`.
+
+    >>> tx = optax_lamb.rescale_and_clip(max_norm=1.0)
+    >>> grad = jnp.array([256], jnp.float16)
+    >>> tx.update(grad, tx.init(grad))[0]
+    Array([1.], dtype=float32)
+    """
+    _checks.rescale_and_limit(rescale, max_abs)
+    _checks.limit("max_norm", max_norm)
+    if axis_name is not None and max_norm is None:
+        raise ValueError("`axis_name` only affects `max_norm`. Set `max_norm` or leave it out.")
+
+    def update(updates: Tree, state: Any, params: Tree = None, **_: Any) -> tuple[Tree, Any]:
+        leaves, factor = Leaves(updates), 1.0
+        if max_norm is not None:
+            squares = _norms.sum_of_squares(_limited, updates, axis_name, rescale, max_abs)
+            factor = _rules.shrink_factor(_rules.root(squares), max_norm)
+        clipped = [
+            raw if grad is None else _limit(grad, rescale, max_abs, factor)
+            for raw, grad in zip(leaves.raw, leaves.values, strict=True)
+        ]
+        return leaves.unflatten(clipped), state
+
+    return optax.GradientTransformationExtraArgs(lambda _: optax.EmptyState(), update)

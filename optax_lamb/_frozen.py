@@ -1,0 +1,67 @@
+"""Leaves that take no step: those without a gradient, and those that are not floating point."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_lamb._trees import Leaves, Tree, dtype_of, is_absent, is_half, with_paths
+
+
+@jax.tree_util.register_static
+class _NoChange:
+    """The update of a PRNG key, which has no zero that `optax.apply_updates` could add."""
+
+    def __radd__(self, key: Any) -> Any:
+        return key
+
+
+_NO_CHANGE = _NoChange()
+
+
+def no_updates(leaves: Leaves, grads: Tree, steps: list[Any], half_dtype: Any = None) -> list[Any]:
+    """`steps`, with an update that changes nothing in place of each None."""
+
+    def no_update(path: Any, leaf: Any) -> Any:
+        dtype = dtype_of(leaf)
+        if dtype is None:
+            return None
+        if jnp.issubdtype(dtype, jax.dtypes.prng_key):
+            # Equinox marks such leaves with None in gradients, and expects the same in updates.
+            return None if dict(with_paths(grads)).get(path) is None else _NO_CHANGE
+        return jnp.zeros_like(leaf, half_dtype if is_half(leaf) else None)
+
+    triples = zip(leaves.paths, leaves.raw, steps, strict=True)
+    return [no_update(path, leaf) if step is None else step for path, leaf, step in triples]
+
+
+def allow_missing(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """Lets any optimizer take None for a gradient, as this package's do.
+
+    It is given zeros instead, and that leaf's update and state are then discarded.
+    """
+    inner = optax.with_extra_args_support(inner)
+
+    def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
+        grads, treedef = jax.tree.flatten(updates, is_leaf=is_absent)
+        weights = treedef.flatten_up_to(params)
+        missing = [g is None and w is not None for g, w in zip(grads, weights, strict=True)]
+        if not any(missing):
+            return inner.update(updates, state, params, **extra)
+
+        def mirrors_params(tree: Tree) -> bool:
+            return jax.tree.structure(tree, is_leaf=is_absent) == treedef
+
+        def replace_missing(tree: Tree, substitute: Tree) -> Tree:
+            if not mirrors_params(tree):
+                return tree
+            rows = zip(missing, *map(treedef.flatten_up_to, (substitute, tree)), strict=True)
+            return treedef.unflatten([other if gone else own for gone, other, own in rows])
+
+        filled = replace_missing(updates, optax.tree.zeros_like(params))
+        steps, new_state = inner.update(filled, state, params, **extra)
+        new_state = jax.tree.map(replace_missing, new_state, state, is_leaf=mirrors_params)
+        return replace_missing(steps, updates), new_state
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)

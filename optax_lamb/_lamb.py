@@ -1,0 +1,143 @@
+"""LAMB."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from optax_lamb import _checks, _platforms, _rules
+from optax_lamb._adam import Moments
+from optax_lamb._master import keep_masters
+from optax_lamb._platforms import Operands
+from optax_lamb._skipping import Skip
+from optax_lamb._trees import Leaves, Tree
+from optax_lamb._trust import Trust
+
+
+def lamb(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: Any = 0.9,
+    b2: Any = 0.999,
+    eps: Any = 1e-6,
+    eps_root: Any = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
+    mask: Any = None,
+    *,
+    bias_correction: bool = True,
+    grad_averaging: bool = True,
+    decoupled_decay: bool = False,
+    always_adapt: bool = True,
+    trust_mask: Any = None,
+    weight_norm_bounds: _rules.Bounds = (None, None),
+    ratio_bounds: _rules.Bounds = (None, None),
+    layer_axes: Any = None,
+    axis_name: Any = None,
+    master_weights: str | None = "float32",
+    moment_dtype: Any = None,
+    update_dtype: Any = None,
+    key: Any = 0,
+) -> optax.GradientTransformationExtraArgs:
+    """LAMB (You et al. 2019, arXiv 1904.00962), a replacement for `optax.lamb` in any precision.
+
+    For each leaf, at step `t` counted from 1, in at least float32:
+
+        mu = b1 * mu + (1 - b1) * grad
+        nu = b2 * nu + (1 - b2) * abs(grad)**2
+        u = (mu / (1 - b1**t)) / (sqrt(nu / (1 - b2**t) + eps_root) + eps) + weight_decay * w
+        ratio = norm(w) / norm(u), or 1 if either norm is 0
+        w = w - learning_rate * ratio * u
+
+    For a bfloat16 or float16 leaf, `w` is its float32 master. By default the state takes 12 bytes
+    per half-precision parameter and 8 per float32 one. Masks, `layer_axes` and `axis_name` are
+    trees like the parameters, prefixes of them, or functions that return either.
+
+    Args:
+        learning_rate: A number or a schedule.
+        b1: The decay of `mu`, in [0, 1).
+        b2: The decay of `nu`, in [0, 1).
+        eps: Added outside the square root.
+        eps_root: Added inside it. Set it above 0 to differentiate through the update.
+        weight_decay: A number or a schedule.
+        mask: False where a leaf is not decayed.
+        bias_correction: False leaves out both divisions by `1 - b**t`.
+        grad_averaging: False makes the first line `mu = b1 * mu + grad`.
+        decoupled_decay: True leaves the decay out of `u` and first shrinks `w` by
+            `learning_rate * weight_decay * w`.
+        always_adapt: False uses the ratio only where and while the decay is not zero.
+        trust_mask: False where a leaf's ratio is 1.
+        weight_norm_bounds: `(lower, upper)` for `norm(w)`, applied before the test for 0.
+        ratio_bounds: `(lower, upper)` for the ratio, applied if neither norm is 0.
+        layer_axes: The axes of a leaf (an int, a tuple or None) that index separate layers, as in
+            scanned stacks and expert weights. Each layer gets its own ratio.
+        axis_name: The axes of `shard_map` or `pmap` (a name, a tuple or None) over which leaves
+            are split. `shard_map` knows which leaves are replicated, and they count once. `pmap`
+            and `check_vma=False` do not: there, give a tree with None for replicated leaves.
+        master_weights: The `storage` of `with_master_weights`.
+        moment_dtype: None, float32, or bfloat16, which is rounded stochastically.
+        update_dtype: As in `with_master_weights`.
+        key: An integer or a PRNG key that seeds stochastic rounding.
+
+    Returns:
+        A transformation whose state is a `MasterWeightsState` around the pair
+        `(optax.ScaleByAdamState, TrustRatioState)`.
+
+    >>> tx = optax_lamb.lamb(0.25, weight_decay=0.01, mask=optax_lamb.exclude_by_name("bias"))
+    >>> params = grads = {"kernel": jnp.full(2, 4, jnp.bfloat16)}
+    >>> updates, state = tx.update(grads, tx.init(params), params)
+    >>> optax.apply_updates(params, updates)
+    {'kernel': Array([3, 3], dtype=bfloat16)}
+    """
+    _checks.rate_and_decay(learning_rate, weight_decay)
+    adam = _rules.Adam(b1, b2, eps, eps_root, bias_correction, grad_averaging)
+    moments = Moments(adam, moment_dtype, key)
+    trust = Trust(weight_norm_bounds, ratio_bounds, layer_axes, axis_name)
+
+    def masks(leaves: Leaves) -> tuple[list[bool], list[bool]]:
+        return leaves.mask(mask, "mask"), leaves.mask(trust_mask, "trust_mask")
+
+    def init(params: Tree) -> Any:
+        leaves = Leaves(params)
+        masks(leaves)
+        return moments.init(leaves), trust.init(leaves)
+
+    def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
+        _checks.state(state, tuple)
+        leaves, skip, (old_adam, old_trust) = Leaves(params), Skip.of(extra), state
+        grads = leaves.gradients(updates)
+        adam_state, stored, step = moments.update(leaves, grads, old_adam, skip.flag)
+        skip.done(stored)
+
+        rate, decay = _checks.scheduled(learning_rate, weight_decay, old_adam.count)
+        decays, adapts = masks(leaves)
+        active = None
+        if not always_adapt:
+            adapts = [a and d and decay is not None for a, d in zip(adapts, decays, strict=True)]
+            active = jnp.asarray(decay) != 0 if decay is not None else None
+        decay_terms = {True: _rules.split_decay(rate, decay, decoupled_decay), False: (None, None)}
+        rows = zip(_platforms.bundle(leaves.values), decays, stored, grads, strict=True)
+        operands = [
+            None if grad is None else Operands((weight, step, *decay_terms[decayed]), pair)
+            for weight, decayed, pair, grad in rows
+        ]
+        ratios, operands, trust_state = trust.update(
+            leaves, old_trust, _terms, operands, adapts, active
+        )
+        steps = [x and _step(x, ratio, rate) for x, ratio in zip(operands, ratios, strict=True)]
+        return leaves.unflatten(steps), (adam_state, trust_state)
+
+    inner = optax.GradientTransformationExtraArgs(init, update)
+    return keep_masters(inner, master_weights, update_dtype, key, "master_weights")
+
+
+def _terms(operands: Operands) -> tuple[Array, Array]:
+    weight, *scalars = operands.inputs
+    mu, nu = (x.astype(weight.dtype) for x in operands.stored)
+    return _rules.lamb_terms(weight, mu, nu, *scalars)
+
+
+@jax.jit
+def _step(operands: Operands, ratio: Array, rate: Array) -> Array:
+    weight, *_, shrink = operands.inputs
+    return _rules.lamb_step(weight, _terms(operands)[1], ratio, rate, shrink)

@@ -1,0 +1,144 @@
+"""Dynamic loss scaling."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from optax_lamb import _checks, _norms, _rules, _skipping
+from optax_lamb._master import MasterWeightsState
+from optax_lamb._platforms import Operands
+from optax_lamb._rounding import widen
+from optax_lamb._trees import Tree, find_states, is_half, is_trainable
+
+
+class LossScaleState(NamedTuple):
+    """The state of `with_loss_scaling`.
+
+    Attributes:
+        scale: float32. What to multiply the next loss by.
+        finite_steps: int32. Finite steps since the scale last grew or a step was skipped.
+        total_skipped: int32. Steps skipped in all.
+        consecutive_skipped: int32. Steps skipped since the last finite one.
+        inner_state: The state of the inner optimizer.
+
+    >>> tx = optax_lamb.with_loss_scaling(optax.sgd(0.1))
+    >>> _, state = tx.update(jnp.array([jnp.inf]), tx.init(jnp.ones(1)))
+    >>> int(state.total_skipped), float(state.scale)
+    (1, 16384.0)
+    """
+
+    scale: Array
+    finite_steps: Array
+    total_skipped: Array
+    consecutive_skipped: Array
+    inner_state: Any
+
+
+@jax.jit
+def _unscale(grad: Array, factor: Array) -> Array:
+    return _rules.rescale_and_limit(widen(grad), factor, None)
+
+
+def _not_finite(operands: Operands) -> tuple[Array]:
+    return ((~jnp.isfinite(_unscale(*operands.inputs))).astype(jnp.float32),)
+
+
+def with_loss_scaling(
+    inner: optax.GradientTransformation,
+    *,
+    initial_scale: Any = 2.0**15,
+    growth_interval: Any = 2000,
+    growth_factor: Any = 2.0,
+    backoff_factor: Any = 0.5,
+    min_scale: Any = 1.0,
+    max_scale: Any = 2.0**24,
+    axis_name: Any = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Loss scaling for any optimizer. Multiply the loss by `loss_scale(state)`; then each step:
+
+        grad = float32(grad) / scale
+        if any element is inf or NaN: skip the step, and scale *= backoff_factor
+        else: run `inner`, and after growth_interval such steps in a row, scale *= growth_factor
+
+    A skipped step leaves the parameters and all of the inner state as they were. Make this the
+    outermost wrapper, so that clipping sees unscaled gradients and `optax.MultiSteps` never
+    accumulates a bad one.
+
+    Args:
+        inner: The optimizer. It sees float32 gradients, so an Optax optimizer on half-precision
+            parameters belongs inside `with_master_weights`.
+        initial_scale: The first scale, within the two bounds.
+        growth_interval: A positive integer, or None for a scale that neither grows nor shrinks.
+        growth_factor: Above 1.
+        backoff_factor: Between 0 and 1.
+        min_scale: The least scale.
+        max_scale: The greatest scale.
+        axis_name: The axes of `shard_map` or `pmap` whose shards must agree on skipping.
+
+    >>> tx = optax_lamb.with_loss_scaling(optax_lamb.momentum_sgd(0.25))
+    >>> params = jnp.ones(1, jnp.float16)
+    >>> state = tx.init(params)
+    >>> scaled_loss = lambda p: p.astype(jnp.float32).sum() * optax_lamb.loss_scale(state)
+    >>> tx.update(jax.grad(scaled_loss)(params), state, params)[0]
+    Array([-0.25], dtype=float16)
+    """
+    inner = optax.with_extra_args_support(inner)
+    _check_scales(min_scale=min_scale, initial_scale=initial_scale, max_scale=max_scale)
+    _checks.scalar("growth_factor", growth_factor, "above 1", lambda x: 1 < x < math.inf)
+    _checks.scalar("backoff_factor", backoff_factor, "between 0 and 1", lambda x: 0 < x < 1)
+    if growth_interval is not None:
+        _checks.positive_integer("growth_interval", growth_interval, ", or None for a fixed scale")
+
+    def init(params: Tree) -> LossScaleState:
+        counters = (jnp.zeros((), jnp.int32) for _ in range(3))
+        return LossScaleState(jnp.array(initial_scale, jnp.float32), *counters, inner.init(params))
+
+    def next_scale(state: LossScaleState, skip: Array) -> tuple[Array, Array]:
+        finite_steps = jnp.where(skip, 0, optax.safe_increment(state.finite_steps))
+        if growth_interval is None:
+            return state.scale, finite_steps
+        factors = growth_factor, backoff_factor, min_scale, max_scale
+        growth, backoff, lowest, highest = _rules.like(state.scale, factors)
+        grow = finite_steps >= jnp.asarray(growth_interval, jnp.int32)
+        scale = state.scale * jnp.where(skip, backoff, jnp.where(grow, growth, 1))
+        return jnp.clip(scale, lowest, highest), jnp.where(grow, 0, finite_steps)
+
+    def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
+        _checks.state(state, LossScaleState)
+        factor = 1 / state.scale
+        flag = _norms.sum_of_squares(_not_finite, updates, axis_name, factor) > 0
+        skip = _skipping.Skip(flag)
+        if find_states(state.inner_state, MasterWeightsState):
+            extra[_skipping.EXTRA_ARG] = skip
+        grads = jax.tree.map(lambda g: _unscale(g, factor) if is_trainable(g) else g, updates)
+        steps, inner_state = inner.update(grads, state.inner_state, params, **extra)
+
+        # Adding -0.0 keeps every bit of a parameter; adding 0.0 would lose the sign of a zero.
+        steps = jax.tree.map(
+            lambda x: skip.hold_unless_done(-0.0, x) if is_trainable(x) else x, steps
+        )
+        inner_state = jax.tree.map(_keep_dtype, state.inner_state, inner_state)
+        inner_state = jax.tree.map(skip.hold_unless_done, state.inner_state, inner_state)
+        total = jnp.where(flag, optax.safe_increment(state.total_skipped), state.total_skipped)
+        in_a_row = jnp.where(flag, optax.safe_increment(state.consecutive_skipped), 0)
+        return steps, LossScaleState(*next_scale(state, flag), total, in_a_row, inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _keep_dtype(old: Any, new: Any) -> Any:
+    """Float32 gradients would widen the half-precision state of an Optax optimizer."""
+    return new.astype(old.dtype) if is_half(old) and new.dtype != old.dtype else new
+
+
+def _check_scales(**ascending: Any) -> None:
+    for name, value in ascending.items():
+        _checks.full_precision(name, value)
+        _checks.scalar(name, value, "from 2**-126 to 2**126", lambda x: 2**-126 <= x <= 2**126)
+    values = list(ascending.values())
+    if not any(map(_checks.is_traced, values)) and values != sorted(values):
+        raise ValueError(f"The scales must satisfy {' <= '.join(ascending)}; got {ascending}.")

@@ -1,0 +1,143 @@
+"""The master-weight wrapper."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from optax_lamb import _checks, _frozen, _storage
+from optax_lamb._platforms import salted
+from optax_lamb._rounding import salt, step_seed, wide_dtype
+from optax_lamb._skipping import Skip
+from optax_lamb._trees import Leaves, Tree, dtype_of, is_half, sharded_like, zeros_like
+
+
+class MasterWeightsState(NamedTuple):
+    """The state of `with_master_weights`, and so of `lamb` and `momentum_sgd`.
+
+    Attributes:
+        residual: Shaped like the parameters. float32: `master - param`. int16 (`"split"`): the
+            same in float32 steps, positive away from zero. None: the leaf has no master.
+        rounding_step: int32. The number of steps taken, which seeds stochastic rounding.
+        inner_state: The state of the inner optimizer.
+
+    >>> params = {"half": jnp.ones(2, jnp.bfloat16), "full": jnp.ones(2)}
+    >>> optax_lamb.lamb(1e-3).init(params).residual
+    {'full': None, 'half': Array([0., 0.], dtype=float32)}
+    """
+
+    residual: Tree
+    rounding_step: Array
+    inner_state: Any
+
+
+def with_master_weights(
+    inner: optax.GradientTransformation,
+    *,
+    storage: str | None = "float32",
+    update_dtype: Any = None,
+    key: Any = 0,
+) -> optax.GradientTransformationExtraArgs:
+    """Runs any optimizer in float32 on the bfloat16 and float16 leaves of a model:
+
+        master = param + residual
+        master = master + inner(float32(grad), master)
+        update = round(master) - param
+        residual = master - (param + update)
+
+    Weights that are loaded or projected after `init` are kept, since the state holds no copy of
+    them. Put every transform that changes updates inside `inner`: one that is chained after the
+    wrapper never reaches the master. Leaves that are not floating point, and leaves whose
+    gradient is None, stay as they are.
+
+    Args:
+        inner: The optimizer. It sees the masters and widened gradients.
+        storage: `"float32"` keeps the residual in 4 bytes per half-precision parameter, and
+            `"split"` in 2. `"stochastic"` keeps none and rounds each new weight without bias.
+            None keeps none and rounds to nearest, which loses small steps.
+        update_dtype: The dtype of the updates of half-precision leaves: by default their own,
+            or float32, with which a parameter always lands on the value nearest its master.
+        key: An integer or a PRNG key that seeds stochastic rounding.
+
+    >>> tx = optax_lamb.with_master_weights(optax.sgd(2**-12))
+    >>> params = grads = jnp.ones(1, jnp.bfloat16)
+    >>> updates, state = tx.update(grads, tx.init(params), params)
+    >>> params = optax.apply_updates(params, updates)
+    >>> float(params[0]), float(optax_lamb.master_params(state, params)[0])
+    (1.0, 0.999755859375)
+    """
+    return keep_masters(_frozen.allow_missing(inner), storage, update_dtype, key, "storage")
+
+
+def keep_masters(
+    inner: Any, storage: str | None, update_dtype: Any, key: Any, storage_argument: str
+) -> optax.GradientTransformationExtraArgs:
+    """`with_master_weights` for an `inner` that gives the update None for the gradient None."""
+    if not isinstance(storage, str | None) or storage not in _storage.RESIDUAL_DTYPES:
+        choices = tuple(_storage.RESIDUAL_DTYPES)
+        raise ValueError(f"`{storage_argument}` must be one of {choices}; got {storage!r}.")
+    update_dtype = _checks.dtype("update_dtype", update_dtype, ("float32", "bfloat16", "float16"))
+    _checks.key(key)
+
+    def residual_dtype(leaf: Any) -> Any:
+        return _storage.RESIDUAL_DTYPES[storage] if is_half(leaf) else None
+
+    def update_dtype_of(name: str, leaf: Any) -> Any:
+        if update_dtype not in (None, jnp.float32) and update_dtype != dtype_of(leaf):
+            raise ValueError(
+                f"`update_dtype` is {update_dtype}, but leaf '{name}' is {dtype_of(leaf)}. "
+                "Use None or float32."
+            )
+        return dtype_of(leaf) if update_dtype is None else update_dtype
+
+    def init(params: Tree) -> MasterWeightsState:
+        leaves = Leaves(params)
+        dtypes = map(residual_dtype, leaves.values)
+        residual = [
+            None if dtype is None else zeros_like(leaf, dtype)
+            for leaf, dtype in zip(leaves.values, dtypes, strict=True)
+        ]
+        inner_state = inner.init(leaves.unflatten([_widened(x) for x in leaves.values]))
+        return MasterWeightsState(leaves.unflatten(residual), jnp.zeros((), jnp.int32), inner_state)
+
+    def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
+        _checks.state(state, MasterWeightsState)
+        leaves, skip = Leaves.required(params, updates), Skip.of(extra)
+        residual = leaves.buffers(state.residual, "residual", residual_dtype)
+        pairs = zip(leaves.values, residual, strict=True)
+        masters = [_storage.master(x, r) if is_half(x) else x for x, r in pairs]
+        pairs = zip(leaves.values, leaves.gradients(updates), strict=True)
+        grads = [None if g is None else jnp.asarray(g, wide_dtype(dtype_of(x))) for x, g in pairs]
+        steps, inner_state = inner.update(
+            leaves.unflatten(grads), state.inner_state, leaves.unflatten(masters), **extra
+        )
+
+        seed = step_seed(key, state.rounding_step) if storage == "stochastic" else None
+        steps = leaves.gradients(steps, "inner optimizer's update")
+        results = _frozen.no_updates(leaves, updates, steps, update_dtype)
+        for i, (name, leaf, step) in enumerate(
+            zip(leaves.names, leaves.values, steps, strict=True)
+        ):
+            if step is not None and is_half(leaf):
+                leaf_seed = None if seed is None else salted(seed, salt(name, "param"))
+                results[i], residual[i] = _storage.take_step(
+                    update_dtype_of(name, leaf), leaf, residual[i], step, leaf_seed, skip.flag
+                )
+                skip.done((results[i], residual[i]))
+            elif step is not None:
+                results[i] = sharded_like(jnp.asarray(step, dtype_of(leaf)), leaf)
+        count = optax.safe_increment(state.rounding_step)
+        new_state = MasterWeightsState(leaves.unflatten(residual), count, inner_state)
+        return leaves.unflatten(results), new_state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _widened(leaf: Any) -> Any:
+    if not is_half(leaf):
+        return leaf
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return leaf.update(dtype=jnp.float32)
+    return jnp.asarray(leaf, jnp.float32)

@@ -1,0 +1,175 @@
+"""How the work is arranged for XLA on each platform. Results differ only by float32 rounding.
+
+LAMB needs two passes over a leaf: one to sum squares, and one to apply the ratio. Both compute
+the direction, which is cheaper than storing it. The programs in `benchmarks/` measure each choice
+made here. The platform is the one a program is lowered for, not the one it is traced on.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from optax_lamb import _rules, _sums
+from optax_lamb._rounding import round_nearest, widen
+from optax_lamb._sums import Layout
+
+_RUN = 8  # Shorter runs need more scratch, and longer ones are slower.
+_MOST_IN_ONE_LOOP = 128  # A longer running sum loses accuracy.
+
+
+class Operands(NamedTuple):
+    """What the terms of one leaf are computed from."""
+
+    inputs: Any  # Free to fuse with whatever produces them, such as `param + residual`.
+    stored: Any = ()  # Written in the first pass and read back in the second.
+
+
+Terms = Callable[[Operands], Sequence[Array]]
+
+
+def widen_exactly(x: Array) -> Array:
+    """The value that a 16-bit array has in memory, even where XLA still holds more bits of it."""
+    return lax.platform_dependent(
+        # A barrier is free here. It also makes the loop that writes a residual read the new
+        # parameter; were it to read the old one, XLA would copy every parameter first.
+        cpu=lambda: widen(lax.optimization_barrier(x)),
+        # Here a barrier would split one kernel in two, and arithmetic is free.
+        default=lambda: round_nearest(widen(x), x.dtype),
+    )
+
+
+def compute_once(x: Array) -> Array:
+    """Keeps the CPU from copying the work behind a scalar into every loop that uses it.
+
+    It does that across barriers too, but not across a division.
+    """
+    return lax.div(x, lax.optimization_barrier(jnp.ones_like(x)))
+
+
+@jax.jit
+def salted(seed: Array, salt: Array) -> Array:
+    """`seed + salt`. With the salt as a constant in it, each leaf's kernel would compile anew."""
+    seed = seed + lax.optimization_barrier(salt)
+    return lax.platform_dependent(cpu=lambda: compute_once(seed), default=lambda: seed)
+
+
+def bundle(arrays: Sequence[Any]) -> list[Any]:
+    """Lets one GPU kernel serve many small leaves.
+
+    XLA merges kernels of one shape if they read a common array that is not a scalar, so small
+    leaves are multiplied by a 1 taken from such an array.
+    """
+    one = lax.optimization_barrier(jnp.ones(2, jnp.float32))[0]
+    return [x if x is None or jnp.size(x) > _sums.SMALL else _times(x, one) for x in arrays]
+
+
+@jax.jit
+def _times(x: Array, one: Array) -> Array:
+    x = widen(x)
+    return x * one.astype(x.dtype)
+
+
+def first_pass(
+    terms: Terms,
+    operands: Sequence[Any],
+    layouts: Sequence[Any],
+    conclude: Callable[..., Array],
+    *options: Any,
+) -> tuple[list[Array], dict[int, tuple[Array, Any]]]:
+    """Finds `conclude(*sums of squares of the terms, *options)` for each leaf that has a layout.
+
+    Returns the results of each of `_sums.groups(layouts)` as one array, and by position each
+    leaf's own result with the `stored` operands that a second pass should read.
+    """
+    groups = _sums.groups(layouts)
+
+    def at_once(layout: Layout) -> tuple[Array, dict[int, Any]]:
+        """A few kernels finish the sums of all leaves of one shape."""
+        group = groups[layout]
+        sums = [_sum_rows(terms, layout, operands[i]) for i in group]
+        results = _conclude(conclude, layout, sums, options)
+        # Without the barrier, XLA would see that both passes share the direction and store it.
+        results, stored = lax.optimization_barrier((results, [operands[i].stored for i in group]))
+        leaves = zip(jnp.unstack(results), stored, strict=True)
+        return results, dict(zip(group, leaves, strict=True))
+
+    def in_turn() -> list[tuple[Array, dict[int, Any]]]:
+        """One leaf after another: each is still in cache for its second pass, and all share one
+        scratch buffer. The CPU's scratch is fresh memory on every call, and slow to fault in.
+        """
+        found, last = [], jnp.ones((), jnp.float32)
+        for layout, group in groups.items():
+            if _fold_axis(layout) is None:
+                found.append(at_once(layout))
+                continue
+            leaves = {}
+            for i in group:
+                after = None if layout.is_small else last
+                leaves[i] = _sum_runs(terms, conclude, layout, operands[i], after, options)
+                last = last if layout.is_small else leaves[i][0]
+            found.append((jnp.stack([result for result, _ in leaves.values()]), leaves))
+        return found
+
+    found = lax.platform_dependent(cpu=in_turn, default=lambda: list(map(at_once, groups)))
+    return [x for x, _ in found], {i: x for _, leaves in found for i, x in leaves.items()}
+
+
+def _conclude(conclude: Callable[..., Array], layout: Layout, sums: Any, options: Any) -> Array:
+    return conclude(*(_sums.finish(x, layout) for x in zip(*sums, strict=True)), *options)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _sum_rows(terms: Terms, layout: Layout, operands: Operands) -> Sequence[Array]:
+    """The first stage of the sums, which reduces trailing axes and keeps the rank."""
+    squares, axes = [_rules.square(x) for x in terms(operands)], layout.row_axes
+    if not axes:
+        return squares
+
+    def apart() -> list[Array]:
+        return [x.sum(axes) for x in squares]
+
+    def together() -> Sequence[Array]:
+        return _sums.sum_together(squares, axes) if len(squares) > 1 else apart()
+
+    # A GPU kernel updates the moments in place only if it holds a single reduction. A TPU kernel
+    # updates them at all only if its reductions have one result each.
+    return [jnp.expand_dims(x, axes) for x in lax.platform_dependent(tpu=apart, default=together)]
+
+
+def _fold_axis(layout: Layout) -> int | None:
+    """An axis to cut into runs. It must leave whole runs on each of 8 simulated devices."""
+    if layout.varying or layout.axis_names or any(layout.partitions):
+        return None
+    return max((a for a in layout.summed_axes if layout.shape[a] % (8 * _RUN) == 0), default=None)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _sum_runs(
+    terms: Terms,
+    conclude: Callable[..., Array],
+    layout: Layout,
+    operands: Operands,
+    after: Array | None,
+    options: Any,
+) -> tuple[Array, Any]:
+    """Sums short runs first. The CPU vectorises those, but not a fused sum over a whole row."""
+    axis: Any = _fold_axis(layout)
+    squares = [_rules.square(x) for x in terms(operands)]
+    if after is not None:  # The CPU orders work by data alone. No result is negative.
+        squares[0] = _times(squares[0], jnp.where(after.ravel()[0] < 0, 0.0, 1.0))
+    shape = (*layout.shape[:axis], layout.shape[axis] // _RUN, _RUN, *layout.shape[axis + 1 :])
+    sums = _sums.sum_together([x.reshape(shape) for x in squares], [axis + 1], _disguised_add)
+    if sums[0].size <= _MOST_IN_ONE_LOOP:  # One kernel in place of four: quicker to compile.
+        result = conclude(*_sums.sum_together(sums, layout.summed_axes, _disguised_add), *options)
+    else:
+        result = _conclude(conclude, layout, [sums], options)[0]
+    return lax.optimization_barrier((compute_once(result), operands.stored))
+
+
+def _disguised_add(total: Array, square: Array) -> Array:
+    """XLA hands a plain sum to a library on the CPU, and stores the whole input for it."""
+    return total + abs(square)

@@ -1,0 +1,112 @@
+"""Reading masters, trust ratios and the loss scale from any nesting of Optax states."""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from optax_lamb import _checks, _storage
+from optax_lamb._loss_scaling import LossScaleState
+from optax_lamb._master import MasterWeightsState
+from optax_lamb._trees import Leaves, Tree, find_states, is_absent, is_half, name_of, with_paths
+from optax_lamb._trust import TrustRatioState, leaf_ids
+
+_REMEDY = "Pass the parameters that this state was made for."
+
+
+def master_params(state: Any, params: Tree) -> Tree:
+    """The full-precision weights, `param + residual`, as a tree like `params`.
+
+    A half-precision leaf with no master comes back widened, and any other leaf as it is.
+
+    >>> params = {"w": jnp.ones(2, jnp.bfloat16)}
+    >>> optax_lamb.master_params(optax_lamb.lamb(1e-3).init(params), params)
+    {'w': Array([1., 1.], dtype=float32)}
+    """
+    leaves = Leaves(params)
+    half = {p: x for p, x in zip(leaves.paths, leaves.raw, strict=True) if is_half(x)}
+    residuals = {}
+    for found in find_states(_unboxed(state), MasterWeightsState):
+        for path, residual in with_paths(found.residual):
+            if is_absent(residual):
+                continue
+            if path not in half or half[path].shape != residual.shape or path in residuals:
+                raise ValueError(
+                    f"The state's master of '{name_of(path)}' belongs to no half-precision leaf of "
+                    f"`params`, or that leaf has two. {_REMEDY}"
+                )
+            residuals[path] = residual
+    pairs = zip(leaves.paths, leaves.raw, strict=True)
+    return leaves.unflatten(
+        [_storage.master(x, residuals.get(path)) if path in half else x for path, x in pairs]
+    )
+
+
+def trust_ratios(state: Any, params: Tree) -> Tree:
+    """The trust ratios of the last step, in float32, as a tree like `params`.
+
+    A leaf has a scalar, or with `layer_axes` one ratio per layer. The ratio is 1 before the first
+    step, where a leaf does not adapt, and where another kind of optimizer updates it.
+
+    >>> tx = optax_lamb.lamb(1e-3, layer_axes=0)
+    >>> params = grads = jnp.array([[2.0, 2.0], [8.0, 8.0]])
+    >>> _, state = tx.update(grads, tx.init(params), params)
+    >>> optax_lamb.trust_ratios(state, params).round(3)
+    Array([2., 8.], dtype=float32)
+    """
+    logs = _required(state, TrustRatioState, "`lamb` or `scale_by_trust_ratio`")
+    leaves = Leaves(params)
+    ids = jnp.concatenate([log.leaf_ids[1:] for log in logs])
+    logged = jnp.concatenate([log.ratios[1:] for log in logs])
+    matches = (leaf_ids(leaves.names)[:, None] == ids[None]).all(axis=-1)
+    if not _checks.is_traced(matches) and not np.all(matches.any(axis=0)):
+        raise ValueError(f"The state logs ratios of leaves that `params` lacks. {_REMEDY}")
+    ratios = jnp.where(matches, logged[None], 1).prod(axis=1)
+    layered = {}
+    for log in logs:
+        layered.update(log.layer_ratios if len(log.ratios) > 1 else {})
+    pairs = zip(leaves.names, ratios, strict=True)
+    return leaves.unflatten([layered.get(name, ratio) for name, ratio in pairs])
+
+
+def loss_scale(state: Any) -> Array:
+    """What to multiply the loss by before differentiating it: a float32 scalar.
+
+    >>> tx = optax_lamb.with_loss_scaling(optax_lamb.lamb(1e-3))
+    >>> optax_lamb.loss_scale(tx.init(jnp.ones(2, jnp.float16)))
+    Array(32768., dtype=float32)
+    """
+    found = _required(state, LossScaleState, "`with_loss_scaling`")
+    if len(found) > 1:
+        raise ValueError(
+            f"The state has {len(found)} loss scales, but a loss can have only one. Put one "
+            "`with_loss_scaling` around the whole optimizer."
+        )
+    if any(find_states(x, LossScaleState) for x in find_states(state, optax.MultiStepsState)):
+        warnings.warn(
+            "`with_loss_scaling` is inside `optax.MultiSteps`, whose accumulator never recovers "
+            "from an overflow. Use `with_loss_scaling(optax.MultiSteps(...))`.",
+            stacklevel=2,
+        )
+    return found[0].scale
+
+
+def _required(state: Any, kind: type, maker: str) -> list[Any]:
+    if found := find_states(_unboxed(state), kind):
+        return found
+    raise ValueError(f"`state` holds no {kind.__name__}. Pass the state of {maker}.")
+
+
+def _unboxed(state: Any) -> Any:
+    """`nnx.Optimizer` keeps each array of the state in a Variable."""
+
+    def is_variable(x: Any) -> bool:
+        return hasattr(type(x), "get_value")
+
+    return jax.tree.map(
+        lambda x: x.get_value() if is_variable(x) else x, state, is_leaf=is_variable
+    )

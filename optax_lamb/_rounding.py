@@ -1,0 +1,123 @@
+"""Widening to float32, and explicit rounding to the values of a 16-bit dtype.
+
+XLA may drop a narrowing cast that a widening cast follows, so a cast alone does not round. The
+functions here return float32 arrays whose values the 16-bit dtype holds exactly.
+"""
+
+import functools
+import zlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+HALF_DTYPES = (np.dtype(jnp.bfloat16), np.dtype(jnp.float16))
+_F16_SMALLEST_NORMAL = 2.0**-14
+_F16_SMALLEST = 2.0**-24
+
+
+def wide_dtype(dtype: Any) -> np.dtype:
+    """The dtype that arithmetic on `dtype` is done in."""
+    return np.dtype(np.float32) if dtype in HALF_DTYPES else jax.dtypes.canonicalize_dtype(dtype)
+
+
+def widen(x: Any) -> Array:
+    return jnp.asarray(x, wide_dtype(jnp.result_type(x)))
+
+
+def round_nearest(x: Array, dtype: Any) -> Array:
+    """Rounds to nearest, ties to even."""
+    info = jnp.finfo(dtype)
+    rounded = lax.reduce_precision(x, info.nexp, info.nmant)
+    if dtype != jnp.float16:
+        return rounded
+    # reduce_precision flushes float16's subnormals to zero.
+    subnormal = pass_gradient(jnp.round(x / _F16_SMALLEST) * _F16_SMALLEST, x)
+    return jnp.where(abs(x) < _F16_SMALLEST_NORMAL, subnormal, rounded)
+
+
+def round_with_noise(x: Array, dtype: Any, noise: Array | np.uint32) -> Array:
+    """Adds `noise / 2**32` of a step to the magnitude and truncates.
+
+    Uniform noise rounds without bias. `2**31` rounds to nearest, ties away from zero.
+    """
+    dropped = 23 - jnp.finfo(dtype).nmant
+    lift = subnormal_lift(x, dtype)
+    bits = (abs(x) + lift).view(jnp.uint32) + (noise >> np.uint32(32 - dropped))
+    truncated = (bits >> dropped << dropped).view(jnp.float32) - lift
+    return pass_gradient(jnp.where(jnp.isfinite(x), jnp.copysign(truncated, x), x), x)
+
+
+def subnormal_lift(x: Array, dtype: Any) -> Array | float:
+    """What to add to `abs(x)` so that its float32 bits count steps of `dtype` evenly.
+
+    The subnormals of float16 are spaced like its first normal binade, so they are moved there.
+    """
+    if dtype != jnp.float16:
+        return 0.0
+    return jnp.where(abs(x) < _F16_SMALLEST_NORMAL, np.float32(_F16_SMALLEST_NORMAL), np.float32(0))
+
+
+def narrow(x: Array, dtype: Any, seed: Array | None = None) -> Array:
+    """Casts `x` for storage. A 16-bit dtype is rounded stochastically if there is a seed."""
+    if dtype not in HALF_DTYPES:
+        return x.astype(dtype)
+    x = x.astype(jnp.float32)
+    if seed is None:
+        return round_nearest(x, dtype).astype(dtype)
+    rounded = round_with_noise(x, dtype, random_bits(seed, x.shape))
+    if dtype == jnp.float16:
+        return rounded.astype(dtype)
+    # After a cast, XLA would have later readers use `rounded`, and store all 32 bits for them.
+    return pass_gradient(
+        (rounded.view(jnp.uint32) >> 16).astype(jnp.uint16).view(dtype), x.astype(dtype)
+    )
+
+
+@jax.custom_jvp
+def pass_gradient(rounded: Array, exact: Array) -> Array:
+    """`rounded`, with the derivative of `exact`, as a cast has."""
+    return rounded
+
+
+pass_gradient.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
+
+
+def step_seed(key: Any, step: Array) -> Array:
+    """One uint32 from an integer or a PRNG key, and the step."""
+    if isinstance(key, int):
+        words: Any = np.array(divmod(key % 2**64, 2**32), np.uint32)
+    elif jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        words = jax.random.key_data(key)
+    else:  # A raw key, or the array that optax.inject_hyperparams makes of an integer.
+        words = jnp.ravel(key).astype(jnp.uint32)
+    # Leading zeros change nothing, so every spelling of one integer gives the same seed.
+    seed = functools.reduce(lambda seed, word: _mix(seed ^ word), words, jnp.uint32(0))
+    return _mix(seed + step.astype(jnp.uint32))
+
+
+def salt(leaf_name: str, buffer: str) -> np.uint32:
+    """What to add to a step's seed for one buffer of one leaf."""
+    return np.uint32(zlib.crc32(f"{buffer}:{leaf_name}".encode()))
+
+
+def random_bits(seed: Array, shape: tuple[int, ...]) -> Array:
+    """A uint32 for each position.
+
+    A hash of the position fuses into the loop that uses it, in about ten integer operations.
+    `jax.random.bits` runs twenty rounds of Threefry.
+    """
+    counter = seed
+    for axis, size in enumerate(shape):
+        counter = counter * np.uint32(size) + lax.broadcasted_iota(jnp.uint32, shape, axis)
+    # With a stride of its own, one seed's sequence is not a shifted copy of another's.
+    return _mix(counter * (seed | 1))
+
+
+def _mix(x: Array) -> Array:
+    """A bijection on uint32 in which every input bit affects every output bit (lowbias32)."""
+    x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
+    x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
+    return x ^ (x >> 16)
