@@ -1,0 +1,168 @@
+"""Counts what a step compiled for an H100 or a TPU v5e does. No such device is needed.
+
+These are counts, not timings. The H100 needs `pip install "jax[cuda13-local]"` and CUDA's `ptxas`;
+the TPU needs `pip install "jax[tpu]"`.
+"""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+# Set before JAX is imported, or libtpu asks the cloud's metadata address what machine this is.
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import workloads
+
+H100 = """
+gpu_device_info {
+  cuda_compute_capability { major: 9 }  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
+  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
+  thread_dim_limit_x: 1024  thread_dim_limit_y: 1024  thread_dim_limit_z: 64
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472  registers_per_core_limit: 65536  registers_per_block_limit: 65536
+  memory_bandwidth: 3352320000000  l2_cache_size: 52428800  device_memory_size: 84942979072
+}
+platform_name: "CUDA"  device_description_str: "NVIDIA H100 80GB HBM3"
+"""
+KERNELS = ("fusion", "copy", "custom-call")
+COLLECTIVE = re.compile(r"(all-\w+|all-to-all|reduce-scatter|collective-permute)(-start)?")
+
+
+class Instruction(NamedTuple):
+    opcode: str
+    largest: int  # Elements in its largest result.
+    moved: int  # Bytes in its operands and results.
+
+
+def instructions(text: str) -> list[Instruction]:
+    """The instructions of the entry computation of an HLO module."""
+    found, written = [], {}
+    entry = re.sub(r"\]\{[^}]*\}", "]", text[text.index("\nENTRY") :])  # Drops the layouts.
+    for name, types, opcode, operands in re.findall(r"(%\S+) = (.*?) ([\w-]+)\((.*?)\)", entry):
+        results = [
+            (int(bits or 8) // 8, math.prod(map(int, re.findall(r"\d+", shape))))
+            for bits, shape in re.findall(r"[a-z](\d*)\[([\d,]*)\]", types)
+        ]
+        written[name] = sum(width * size for width, size in results)
+        read = sum(written[operand] for operand in set(re.findall(r"%[^\s,]+", operands)))
+        largest = max((size for _, size in results), default=0)
+        found.append(Instruction(opcode, largest, written[name] + read))
+    return found
+
+
+def devices(target: str, several: bool) -> np.ndarray:
+    """A 2-D grid of devices: 1 by 1, or else 2 by 4 H100s or 2 by 8 TPUs."""
+    if target == "h100":
+        topology = "1x1x8" if several else "1x1x1"
+        found = topologies.get_topology_desc(platform="cuda", topology=topology, target_config=H100)
+    else:
+        found = topologies.get_topology_desc("v5e:4x4" if several else "v5e:2x2", "tpu")
+    grid = np.array(found.devices)
+    return grid.reshape(2, -1) if several else grid[:1].reshape(1, 1)
+
+
+def compile_step(
+    target: str,
+    shapes: workloads.Shapes,
+    contender: workloads.Contender,
+    spec: Callable[[str, tuple[int, ...]], PartitionSpec] | None = None,
+) -> Any:
+    mesh = Mesh(devices(target, spec is not None), ("x", "y"))
+
+    def place(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
+        name = str(getattr(path[-1], "key", ""))
+        mirrors_param = spec is not None and shapes.get(name) == leaf.shape
+        layout = spec(name, leaf.shape) if spec and mirrors_param else PartitionSpec()
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, layout))
+
+    params = {name: jax.ShapeDtypeStruct(shape, contender.dtype) for name, shape in shapes.items()}
+    state = jax.eval_shape(contender.optimizer.init, params)
+    params, state = jax.tree.map_with_path(place, (params, state))
+    options = {"xla_gpu_autotune_level": 0} if target == "h100" else {}
+    return workloads.jitted_step(contender.optimizer).lower(params, state, params).compile(options)
+
+
+def one_device(target: str, tree: str, names: list[str]) -> list[dict[str, Any]]:
+    shapes, rows = workloads.TREES[tree](), []
+    size = sum(map(math.prod, shapes.values()))
+    for name in names:
+        program = compile_step(target, shapes, workloads.contenders(tree)[name])
+        kernels = [x for x in instructions(program.as_text()) if x.opcode in KERNELS]
+        rows.append(
+            {
+                "contender": name,
+                "kernels": len(kernels),
+                "bytes/param": sum(x.moved for x in kernels) / size,
+                "scratch/param": program.memory_analysis().temp_size_in_bytes / size,
+                "explicit roundings": program.as_text().count(" reduce-precision("),
+            }
+        )
+    workloads.print_table(f"{target}, {tree} (counts, not timings)", rows)
+    return rows
+
+
+def fully_sharded(name: str, shape: tuple[int, ...]) -> PartitionSpec:
+    return PartitionSpec(("x", "y")) if shape[0] % 16 == 0 else PartitionSpec(None, ("x", "y"))
+
+
+def two_dimensional(name: str, shape: tuple[int, ...]) -> PartitionSpec:
+    """As in tensor parallelism, the kernels that end a block are split the other way round."""
+    axes = ("y", "x") if "out" in name or "down" in name else ("x", "y")
+    return PartitionSpec(*axes[-len(shape) :])
+
+
+def several_devices(target: str) -> list[dict[str, Any]]:
+    layouts = {"fully sharded": fully_sharded, "2-D": two_dimensional}
+    cases = [(f"{n} layers", workloads.bert(n, 768, 30720), x) for x in layouts for n in (12, 24)]
+    rows = []
+    for tree, shapes, layout in [*cases, ("7 B", workloads.bert(34, 4096, 32000), "fully sharded")]:
+        contender = workloads.contenders("bert")["lamb-bf16"]
+        program = compile_step(target, shapes, contender, layouts[layout])
+        found = [x for x in instructions(program.as_text()) if COLLECTIVE.fullmatch(x.opcode)]
+        memory = program.memory_analysis()
+        rows.append(
+            {
+                "tree": tree,
+                "M params": sum(map(math.prod, shapes.values())) / 1e6,
+                "layout": layout,
+                "collectives": len(found),
+                "largest, elements": max(x.largest for x in found),
+                "GB/device": memory.argument_size_in_bytes / 1e9,
+                "scratch GB/device": memory.temp_size_in_bytes / 1e9,
+            }
+        )
+    workloads.print_table(f"{devices(target, True).size} x {target}, lamb-bf16 (counts)", rows)
+    return rows
+
+
+def main() -> None:
+    names = list(workloads.contenders("bert"))
+    parser = workloads.argument_parser(__doc__)
+    parser.add_argument("--targets", nargs="+", choices=["h100", "tpu"], default=["h100", "tpu"])
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--tree", choices=workloads.TREES, help="default: bert; large for the TPU")
+    parser.add_argument("--sharded", action="store_true", help="count collectives and memory")
+    args = parser.parse_args()
+
+    os.environ.update(TPU_ACCELERATOR_TYPE="v5litepod-4", TPU_WORKER_HOSTNAMES="localhost")
+    jax.config.update("jax_platforms", "cpu")
+    results = {}
+    for target in args.targets:
+        # On a whole model, the TPU's prefetches into on-chip memory blur the count of bytes.
+        tree = args.tree or {"h100": "bert", "tpu": "large"}[target]
+        results[target] = (
+            several_devices(target) if args.sharded else one_device(target, tree, args.only)
+        )
+    workloads.save(args.json, results)
+
+
+if __name__ == "__main__":
+    main()
