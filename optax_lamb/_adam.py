@@ -10,7 +10,7 @@ import optax
 from jax import Array
 
 from optax_lamb import _buffers, _checks, _platforms, _rules
-from optax_lamb._rounding import narrow, wide_dtype, widen
+from optax_lamb._rounding import wide_dtype, widen
 from optax_lamb._skipping import hold
 from optax_lamb._trees import Leaves, Tree, dtype_of, sharded_like
 
@@ -50,7 +50,7 @@ def _advance(
 ) -> tuple[Array, ...]:
     moments = _rules.adam_moments(grad.astype(wide_dtype(mu.dtype)), widen(mu), widen(nu), adam)
     return tuple(
-        sharded_like(hold(skip, old, narrow(new, old.dtype, seed)), old)
+        sharded_like(hold(skip, old, _buffers.store(new, old.dtype, seed)), old)
         for old, new, seed in zip((mu, nu), moments, seeds, strict=True)
     )
 

@@ -7,8 +7,15 @@ import numpy as np
 from jax import Array
 
 from optax_lamb import _checks
-from optax_lamb._platforms import salted
-from optax_lamb._rounding import HALF_DTYPES, salt, step_seed, wide_dtype
+from optax_lamb._platforms import cast_rounded, salted
+from optax_lamb._rounding import (
+    HALF_DTYPES,
+    random_bits,
+    round_with_noise,
+    salt,
+    step_seed,
+    wide_dtype,
+)
 from optax_lamb._trees import Leaves, Tree, dtype_of, zeros_like
 
 
@@ -39,3 +46,11 @@ class Buffers:
             return [[None] * len(fields)] * len(leaves.names)
         seed = step_seed(self._key, step)
         return [[salted(seed, salt(name, field)) for field in fields] for name in leaves.names]
+
+
+def store(x: Array, dtype: Any, seed: Array | None) -> Array:
+    """Casts `x` to a buffer's dtype; stochastically if there is a seed and that has 16 bits."""
+    if seed is None or dtype not in HALF_DTYPES:
+        return x.astype(dtype)
+    noise = random_bits(seed, x.shape)
+    return cast_rounded(round_with_noise(x.astype(jnp.float32), dtype, noise), dtype)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optax_lamb import _rules, _sums
-from optax_lamb._rounding import round_nearest, widen
+from optax_lamb._rounding import pass_gradient, round_nearest, widen
 from optax_lamb._sums import Layout
 
 _RUN = 8  # Shorter runs need more scratch, and longer ones are slower.
@@ -39,6 +39,20 @@ def widen_exactly(x: Array) -> Array:
         cpu=lambda: widen(lax.optimization_barrier(x)),
         # Here a barrier would split one kernel in two, and arithmetic is free.
         default=lambda: round_nearest(widen(x), x.dtype),
+    )
+
+
+def cast_rounded(x: Array, dtype: Any) -> Array:
+    """Casts float32 values that a 16-bit dtype holds exactly."""
+    cast = x.astype(dtype)
+    if dtype != jnp.bfloat16:
+        return cast
+    return lax.platform_dependent(
+        cpu=lambda: cast,
+        # After a plain cast, XLA would have later readers use `x`, and store all 32 bits for them.
+        default=lambda: pass_gradient(
+            (x.view(jnp.uint32) >> 16).astype(jnp.uint16).view(dtype), cast
+        ),
     )
 
 
@@ -90,8 +104,13 @@ def first_pass(
     def at_once(layout: Layout) -> tuple[Array, dict[int, Any]]:
         """A few kernels finish the sums of all leaves of one shape."""
         group = groups[layout]
-        sums = [_sum_rows(terms, layout, operands[i]) for i in group]
-        results = _conclude(conclude, layout, sums, options)
+
+        def by(stage: Callable[..., Sequence[Array]]) -> Callable[[], Array]:
+            return lambda: _conclude(
+                conclude, layout, [stage(terms, layout, operands[i]) for i in group], options
+            )
+
+        results = lax.platform_dependent(tpu=by(_sum_whole), default=by(_sum_rows))
         # Without the barrier, XLA would see that both passes share the direction and store it.
         results, stored = lax.optimization_barrier((results, [operands[i].stored for i in group]))
         leaves = zip(jnp.unstack(results), stored, strict=True)
@@ -124,20 +143,20 @@ def _conclude(conclude: Callable[..., Array], layout: Layout, sums: Any, options
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _sum_rows(terms: Terms, layout: Layout, operands: Operands) -> Sequence[Array]:
-    """The first stage of the sums, which reduces trailing axes and keeps the rank."""
+    """The GPU's first stage: row sums, or for a small leaf just the squares."""
     squares, axes = [_rules.square(x) for x in terms(operands)], layout.row_axes
     if not axes:
         return squares
+    # The kernel updates the moments in place only if it holds a single reduction.
+    return [jnp.expand_dims(x, axes) for x in _sums.sum_together(squares, axes)]
 
-    def apart() -> list[Array]:
-        return [x.sum(axes) for x in squares]
 
-    def together() -> Sequence[Array]:
-        return _sums.sum_together(squares, axes) if len(squares) > 1 else apart()
-
-    # A GPU kernel updates the moments in place only if it holds a single reduction. A TPU kernel
-    # updates them at all only if its reductions have one result each.
-    return [jnp.expand_dims(x, axes) for x in lax.platform_dependent(tpu=apart, default=together)]
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _sum_whole(terms: Terms, layout: Layout, operands: Operands) -> Sequence[Array]:
+    """The TPU's first stage. It does not fuse a joint reduction with the moments, and it would
+    spend a collective on each leaf whose row sums are sharded unlike the rest of its group.
+    """
+    return [_rules.square(x).sum(layout.summed_axes, keepdims=True) for x in terms(operands)]
 
 
 def _fold_axis(layout: Layout) -> int | None:
@@ -159,17 +178,15 @@ def _sum_runs(
     """Sums short runs first. The CPU vectorises those, but not a fused sum over a whole row."""
     axis: Any = _fold_axis(layout)
     squares = [_rules.square(x) for x in terms(operands)]
+    lone = len(squares) == 1 and after is not None
     if after is not None:  # The CPU orders work by data alone. No result is negative.
-        squares[0] = _times(squares[0], jnp.where(after.ravel()[0] < 0, 0.0, 1.0))
+        squares = [_times(squares[0], jnp.where(after.ravel()[0] < 0, 0.0, 1.0)), squares[-1]]
     shape = (*layout.shape[:axis], layout.shape[axis] // _RUN, _RUN, *layout.shape[axis + 1 :])
-    sums = _sums.sum_together([x.reshape(shape) for x in squares], [axis + 1], _disguised_add)
+    sums = _sums.sum_together([x.reshape(shape) for x in squares], [axis + 1])
+    if lone:  # Summed twice, because XLA would store a lone array and hand it to a library.
+        sums = [jnp.maximum(*sums)]
     if sums[0].size <= _MOST_IN_ONE_LOOP:  # One kernel in place of four: quicker to compile.
-        result = conclude(*_sums.sum_together(sums, layout.summed_axes, _disguised_add), *options)
+        result = conclude(*_sums.sum_together(sums, layout.summed_axes), *options)
     else:
         result = _conclude(conclude, layout, [sums], options)[0]
     return lax.optimization_barrier((compute_once(result), operands.stored))
-
-
-def _disguised_add(total: Array, square: Array) -> Array:
-    """XLA hands a plain sum to a library on the CPU, and stores the whole input for it."""
-    return total + abs(square)

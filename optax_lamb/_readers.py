@@ -27,6 +27,8 @@ def master_params(state: Any, params: Tree) -> Tree:
     >>> optax_lamb.master_params(optax_lamb.lamb(1e-3).init(params), params)
     {'w': Array([1., 1.], dtype=float32)}
     """
+    if find_states(params, MasterWeightsState):
+        raise TypeError("`params` holds an optimizer's state. Pass `state, params` in this order.")
     leaves = Leaves(params)
     half = {p: x for p, x in zip(leaves.paths, leaves.raw, strict=True) if is_half(x)}
     residuals = {}

@@ -60,22 +60,6 @@ def subnormal_lift(x: Array, dtype: Any) -> Array | float:
     return jnp.where(abs(x) < _F16_SMALLEST_NORMAL, np.float32(_F16_SMALLEST_NORMAL), np.float32(0))
 
 
-def narrow(x: Array, dtype: Any, seed: Array | None = None) -> Array:
-    """Casts `x` for storage. A 16-bit dtype is rounded stochastically if there is a seed."""
-    if dtype not in HALF_DTYPES:
-        return x.astype(dtype)
-    x = x.astype(jnp.float32)
-    if seed is None:
-        return round_nearest(x, dtype).astype(dtype)
-    rounded = round_with_noise(x, dtype, random_bits(seed, x.shape))
-    if dtype == jnp.float16:
-        return rounded.astype(dtype)
-    # After a cast, XLA would have later readers use `rounded`, and store all 32 bits for them.
-    return pass_gradient(
-        (rounded.view(jnp.uint32) >> 16).astype(jnp.uint16).view(dtype), x.astype(dtype)
-    )
-
-
 @jax.custom_jvp
 def pass_gradient(rounded: Array, exact: Array) -> Array:
     """`rounded`, with the derivative of `exact`, as a cast has."""

@@ -9,9 +9,9 @@ import optax
 from jax import Array
 
 from optax_lamb import _checks, _frozen, _rules
-from optax_lamb._buffers import Buffers
+from optax_lamb._buffers import Buffers, store
 from optax_lamb._master import keep_masters
-from optax_lamb._rounding import narrow, widen
+from optax_lamb._rounding import widen
 from optax_lamb._trees import Leaves, Tree, dtype_of, sharded_like
 
 
@@ -139,9 +139,9 @@ def _advance(
     weight = widen(weight)
     grad, wide_trace = grad.astype(weight.dtype), trace.astype(weight.dtype)
 
-    def store(x: Array) -> Array:
+    def as_stored(x: Array) -> Array:
         # Caffe2 steps by the unrounded trace. Without bias, the stored one is as good, and cheaper.
-        return x if seed is None else narrow(x, trace.dtype, seed).astype(x.dtype)
+        return x if seed is None else store(x, trace.dtype, seed).astype(x.dtype)
 
-    step, new_trace = _rules.momentum_step(weight, grad, wide_trace, scalars, rule, store)
+    step, new_trace = _rules.momentum_step(weight, grad, wide_trace, scalars, rule, as_stored)
     return -step, sharded_like(new_trace.astype(trace.dtype), trace)

@@ -110,12 +110,12 @@ def groups(keys: Sequence[Any]) -> dict[Any, list[int]]:
     return found
 
 
-def sum_together(
-    arrays: Sequence[Array], axes: Sequence[int], add: Callable[..., Array] = lax.add
-) -> Sequence[Array]:
+def sum_together(arrays: Sequence[Array], axes: Sequence[int]) -> Sequence[Array]:
     """Sums several arrays in one reduction, which XLA fuses with whatever computes them."""
+    if len(arrays) == 1:
+        return [arrays[0].sum(axes)]
     zeros = [np.zeros((), x.dtype) for x in arrays]
-    return lax.reduce(list(arrays), zeros, lambda a, b: list(map(add, a, b)), tuple(axes))
+    return lax.reduce(list(arrays), zeros, lambda a, b: list(map(lax.add, a, b)), tuple(axes))
 
 
 def finish(partial_sums: Sequence[Array], layout: Layout) -> Array:

@@ -181,7 +181,7 @@ class Leaves:
     def mask(self, spec: Any, argument: str) -> list[bool]:
         values = self.spread(True if spec is None else spec, argument)
         for name, leaf, value in zip(self.names, self.values, values, strict=True):
-            if leaf is not None and (np.ndim(value) != 0 or value not in (True, False)):
+            if leaf is not None and (np.ndim(value) != 0 or np.asarray(value) not in (True, False)):
                 raise TypeError(
                     f"`{argument}` must hold one True or False for leaf '{name}'; got {value!r}."
                 )

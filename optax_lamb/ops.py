@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from optax_lamb import _checks, _rules
-from optax_lamb._rounding import HALF_DTYPES, narrow, wide_dtype
+from optax_lamb._rounding import HALF_DTYPES, wide_dtype
 from optax_lamb._trees import dtype_of, is_trainable
 
 __all__ = ["lamb_phase1", "lamb_phase2", "lamb_update", "momentum_sgd_update"]
@@ -55,7 +55,7 @@ def lamb_phase1(
     )
     m, v = _rules.adam_moments(_rules.rescale_and_limit(g, rescale, max_abs), m, v, adam)
     _, direction = _rules.lamb_terms(w, m, v, adam, weight_decay, None)
-    return direction, narrow(m, dtype_of(mu)), narrow(v, dtype_of(nu))
+    return direction, m.astype(dtype_of(mu)), v.astype(dtype_of(nu))
 
 
 def lamb_phase2(
@@ -79,7 +79,7 @@ def lamb_phase2(
     _checks.trust_bounds(weight_norm_bounds, ratio_bounds)
     norms = _norm("weight_norm", weight_norm), _norm("direction_norm", direction_norm)
     ratio = _rules.trust_ratio(*_rules.like(w.real, norms), weight_norm_bounds, ratio_bounds)
-    return narrow(w + _rules.lamb_step(w, u, ratio, _rate(learning_rate), None), dtype_of(weight))
+    return (w + _rules.lamb_step(w, u, ratio, _rate(learning_rate), None)).astype(dtype_of(weight))
 
 
 def lamb_update(
@@ -114,7 +114,7 @@ def lamb_update(
     norms = (_rules.root(_rules.square(x).sum()) for x in (_rules.add_decay(w, w, shrink), u))
     active = None if always_adapt else jnp.asarray(weight_decay) != 0
     ratio = _rules.trust_ratio(*norms, weight_norm_bounds, ratio_bounds, active)
-    return narrow(w + _rules.lamb_step(w, u, ratio, rate, shrink), dtype_of(weight)), mu, nu
+    return (w + _rules.lamb_step(w, u, ratio, rate, shrink)).astype(dtype_of(weight)), mu, nu
 
 
 def momentum_sgd_update(
@@ -150,7 +150,7 @@ def momentum_sgd_update(
     g = _rules.rescale_and_limit(g, rescale, max_abs)
     step, b = _rules.momentum_step(w, g, b, (_rate(learning_rate), momentum, weight_decay), rule)
     dtype = dtype_of(weight)
-    return narrow(step, dtype), narrow(b, dtype_of(trace)), narrow(w - step, dtype)
+    return step.astype(dtype), b.astype(dtype_of(trace)), (w - step).astype(dtype)
 
 
 def _widened(**arrays: Any) -> list[Array]:

@@ -1,0 +1,37 @@
+"""Trains the transformer example in each precision mode over several seeds."""
+
+import numpy as np
+
+import common
+import train_transformer
+import workloads
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = workloads.argument_parser(__doc__)
+    parser.add_argument("--seeds", type=common.positive_int, default=3)
+    parser.add_argument("--steps", type=common.positive_int, default=train_transformer.STEPS)
+    args = parser.parse_args(argv)
+    text, seeds = common.read_text(None), range(args.seeds)
+    losses = {
+        mode: np.array(
+            [train_transformer.train(text, mode, args.steps, s)[args.steps] for s in seeds]
+        )
+        for mode in ("optax-fp32", "bf16", "fp16", "split", "4-byte", "optax-bf16")
+    }
+    rows = []
+    for mode, loss in losses.items():
+        excess = 100 * (loss / losses["optax-fp32"] - 1)
+        rows.append(
+            {
+                "mode": mode,
+                "held-out loss": f"{loss.mean():.4f} ({loss.min():.4f} to {loss.max():.4f})",
+                "% over fp32": f"{excess.mean():+.2f} ({excess.min():+.2f} to {excess.max():+.2f})",
+            }
+        )
+    workloads.print_table(f"Mean and range over {args.seeds} seeds", rows)
+    workloads.save(args.json, rows)
+
+
+if __name__ == "__main__":
+    main()

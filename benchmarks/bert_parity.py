@@ -1,0 +1,36 @@
+"""Compares the BERT example's logits with those of transformers, which must be installed.
+
+Usage: bert_parity.py [Hugging Face name or folder]
+"""
+
+import sys
+
+import numpy as np
+import torch
+import transformers
+from flax import nnx
+
+import bert
+
+SENTENCES = [
+    "The capital of France is [MASK].",
+    "A naïve [MASK] raises an exception when the list is empty.",
+    "Large batches need a [MASK] learning rate, and a longer warm-up.",
+]
+
+
+def main(name: str = "google-bert/bert-base-uncased") -> None:
+    config, _, params = bert.load(name)
+    ours = nnx.merge(bert.abstract(config)[0], params)
+    theirs = transformers.BertForMaskedLM.from_pretrained(name).eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    for sentence in SENTENCES:
+        tokens = np.array([tokenizer.encode(sentence)])
+        wanted = theirs(torch.from_numpy(tokens)).logits.detach().numpy()
+        error = np.abs(ours(tokens, np.arange(tokens.size)[None]) - wanted).max()
+        print(f"largest difference {error:.1e} in logits up to {np.abs(wanted).max():.0f}")
+        assert error < 1e-3, sentence
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,151 @@
+"""Trains a small character-level Flax NNX transformer with bf16 parameters."""
+
+import argparse
+import functools
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from tqdm import trange
+
+import common
+import optax_lamb
+
+WIDTH, LAYERS, HEADS, CONTEXT, BATCH = 64, 2, 2, 48, 32
+STEPS, LEARNING_RATE = 1000, 0.01
+
+# The dtype of the parameters, and the optimizer's factory.
+MODES: dict[str, tuple[Any, Any]] = {
+    "bf16": (jnp.bfloat16, optax_lamb.lamb),
+    "fp16": (jnp.float16, optax_lamb.lamb),
+    "split": (jnp.bfloat16, functools.partial(optax_lamb.lamb, master_weights="split")),
+    "4-byte": (
+        jnp.bfloat16,
+        functools.partial(optax_lamb.lamb, master_weights="stochastic", moment_dtype=jnp.bfloat16),
+    ),
+    "fp32": (jnp.float32, optax_lamb.lamb),
+    "optax-fp32": (jnp.float32, optax.lamb),
+    "optax-bf16": (jnp.bfloat16, optax.lamb),
+}
+
+
+class Block(nnx.Module):
+    def __init__(self, width: int, **options: Any) -> None:
+        self.attention_norm = nnx.LayerNorm(width, **options)
+        self.attention = nnx.MultiHeadAttention(
+            HEADS, width, decode=False, keep_rngs=False, **options
+        )
+        self.mlp_norm = nnx.LayerNorm(width, **options)
+        self.up = nnx.Linear(width, 4 * width, **options)
+        self.down = nnx.Linear(4 * width, width, **options)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x += self.attention(self.attention_norm(x), mask=jnp.tri(x.shape[1], dtype=bool))
+        return x + self.down(nnx.relu(self.up(self.mlp_norm(x))))
+
+
+class Transformer(nnx.Module):
+    """Stores its parameters in `dtype`. It computes in float32, which is fastest on a CPU."""
+
+    def __init__(self, vocabulary: int, width: int, dtype: Any, seed: int) -> None:
+        options: dict[str, Any] = {"dtype": jnp.float32, "rngs": nnx.Rngs(seed)}
+        self.characters = nnx.Embed(vocabulary, width, **options)
+        self.positions = nnx.Embed(CONTEXT, width, **options)
+        self.blocks = nnx.Sequential(*(Block(width, **options) for _ in range(LAYERS)))
+        self.final_norm = nnx.LayerNorm(width, **options)
+        self.head = nnx.Linear(width, vocabulary, **options)
+        # Drawn in float32 and then cast, so that one seed starts every mode at the same point.
+        nnx.update(self, optax.tree.cast(nnx.state(self), dtype))
+
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        x = self.characters(tokens) + self.positions(jnp.arange(tokens.shape[1]))
+        return self.head(self.final_norm(self.blocks(x)))
+
+
+def make_optimizer(mode: str, steps: int) -> optax.GradientTransformation:
+    _, lamb = MODES[mode]
+    schedule = optax.warmup_cosine_decay_schedule(0, LEARNING_RATE, steps // 10, steps)
+    tx = optax.chain(
+        optax_lamb.rescale_and_clip(max_norm=1.0),
+        lamb(schedule, weight_decay=0.01, mask=optax_lamb.exclude_by_name("bias", "norm")),
+    )
+    return optax_lamb.with_loss_scaling(tx) if mode == "fp16" else tx
+
+
+def loss_of(graph: Any, params: Any, rows: jax.Array, scale: Any = 1.0) -> jax.Array:
+    logits = nnx.merge(graph, params)(rows[:, :-1])
+    return scale * optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:]).mean()
+
+
+def prepare(
+    mode: str, vocabulary: int, steps: int, seed: int, width: int = WIDTH
+) -> tuple[Any, Any, Any, Any]:
+    """Returns the model's graph, the jitted step, the parameters and the optimizer's state."""
+    graph, params = nnx.split(Transformer(vocabulary, width, MODES[mode][0], seed))
+    tx = make_optimizer(mode, steps)
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(params: Any, state: Any, rows: jax.Array) -> tuple[Any, Any]:
+        scale = optax_lamb.loss_scale(state) if mode == "fp16" else 1.0
+        grads = jax.grad(loss_of, argnums=1)(graph, params, rows, scale)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    return graph, step, params, jax.jit(tx.init)(params)
+
+
+def train(text: str, mode: str, steps: int = STEPS, seed: int = 0) -> dict[int, float]:
+    """Returns the held-out loss, in nats per character, by step."""
+    alphabet, tokens = np.unique([ord(character) for character in text], return_inverse=True)
+    training, held_out = common.split_rows(tokens, CONTEXT + 1, "characters")
+    held_out = held_out[:: 1 + len(held_out) // 512]
+    graph, step, params, state = prepare(mode, len(alphabet), steps, seed)
+    evaluate = jax.jit(functools.partial(loss_of, graph))
+
+    rng, curve = np.random.default_rng(seed), {0: float(evaluate(params, held_out))}
+    for done in (bar := trange(1, steps + 1, desc=mode)):
+        params, state = jax.block_until_ready(step(params, state, rng.choice(training, BATCH)))
+        if done % 50 == 0 or done == steps:
+            curve[done] = float(evaluate(params, held_out))
+            bar.set_postfix(held_out=f"{curve[done]:.3f}")
+    print(f"{mode}: held-out loss {curve[0]:.4f} -> {curve[steps]:.4f}")
+    return curve
+
+
+def plot(curves: dict[str, dict[int, float]], path: Path) -> None:
+    figure, axes = common.new_plot()
+    for (mode, curve), style in zip(curves.items(), ("-", "--", "-."), strict=False):
+        steps, losses = zip(*list(curve.items())[1:], strict=True)
+        name = f"optax.lamb, {mode[6:]}" if mode.startswith("optax") else f"optax_lamb.lamb, {mode}"
+        axes.plot(steps, losses, style, label=f"{name}: {losses[-1]:.3f}")
+    axes.set(xlabel="step", ylabel="held-out loss (nats per character)")
+    axes.legend()
+    common.save_plot(figure, path)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", type=Path, help="a UTF-8 file; default: Python's own docs")
+    parser.add_argument("--mode", choices=MODES, default="bf16")
+    parser.add_argument("--steps", type=common.positive_int, default=STEPS)
+    parser.add_argument("--seed", type=common.seed, default=0)
+    parser.add_argument("--compare", action="store_true", help="also train optax.lamb, and plot")
+    parser.add_argument("--out", type=Path, default=Path("runs"), help="the folder for the plot")
+    args = parser.parse_args(argv)
+
+    text = common.read_text(args.text)
+    if not args.compare:
+        train(text, args.mode, args.steps, args.seed)
+        return
+    common.make_folder(args.out)
+    modes = dict.fromkeys([args.mode, "optax-fp32", "optax-bf16"])
+    curves = {mode: train(text, mode, args.steps, args.seed) for mode in modes}
+    plot(curves, args.out / "comparison.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+"""Running optimizers and comparing trees."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import optax_lamb as ol
+
+BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
+STORAGES = ("float32", "split", "stochastic", None)
+SHAPES = {"kernel": (5, 7), "twin": (5, 7), "bias": (7,), "scalar": ()}
+
+
+def parts(learning_rate, weight_decay=0.0, **storage):
+    return ol.with_master_weights(
+        optax.chain(
+            ol.scale_by_adam(),
+            optax.add_decayed_weights(weight_decay),
+            ol.scale_by_trust_ratio(),
+            optax.scale_by_learning_rate(learning_rate),
+        ),
+        **storage,
+    )
+
+
+def _table():
+    table = {}
+    for storage in STORAGES:
+        small = BF16 if storage == "stochastic" else None
+        own = {"master_weights": storage, "weight_decay": 0.01}
+        table[f"lamb-{storage}"] = functools.partial(ol.lamb, moment_dtype=small, **own)
+        table[f"sgd-{storage}"] = functools.partial(ol.momentum_sgd, momentum_dtype=small, **own)
+        table[f"adamw-{storage}"] = lambda rate, storage=storage: ol.with_master_weights(
+            optax.adamw(rate), storage=storage
+        )
+    table["sgd-caffe2"] = functools.partial(ol.momentum_sgd, fp32_update=False, master_weights=None)
+    table["parts"] = parts
+    table["scaled"] = lambda rate: ol.with_loss_scaling(ol.lamb(rate), initial_scale=4.0)
+    return table
+
+
+# Every optimizer and wrapper in every storage mode, as a function of the learning rate.
+OPTIMIZERS = _table()
+
+
+def dtype_for(name):
+    return F16 if name in ("sgd-caffe2", "scaled") else BF16
+
+
+def random_tree(seed, dtype=F32, shapes=SHAPES, scale=1.0):
+    rng = np.random.default_rng(seed)
+
+    def leaf(shape):
+        values = rng.standard_normal(shape)
+        if jnp.issubdtype(dtype, jnp.complexfloating):
+            values = values + 1j * rng.standard_normal(shape)
+        return jnp.asarray(np.asarray(scale * values).astype(dtype))
+
+    return {name: leaf(shape) for name, shape in shapes.items()}
+
+
+def gradients(steps, dtype=F32, shapes=SHAPES):
+    return [random_tree(100 + step, dtype, shapes) for step in range(steps)]
+
+
+def stepper(tx):
+    def step(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    return step
+
+
+def run(tx, params, grads, state=None, compiler=jax.jit):
+    """One step per entry of `grads`. Returns the parameters and the state."""
+    step, state = compiler(stepper(tx)), tx.init(params) if state is None else state
+    for grad in grads:
+        params, state = step(params, state, grad)
+    return params, state
+
+
+def repeat(tx, params, grads, steps):
+    """That many steps with one gradient, in `lax.scan`, which needs types that never change."""
+    step = stepper(tx)
+    carry = params, tx.init(params)
+    return jax.lax.scan(lambda c, _: (step(*c, grads), None), carry, length=steps)[0]
+
+
+def masters(result):
+    params, state = result
+    return ol.master_params(state, params)
+
+
+def assert_close(actual, wanted, tolerance=2e-6):
+    """Each leaf's largest error is within `tolerance` of its largest magnitude."""
+
+    def check(path, a, b):
+        a, b = np.asarray(a).astype(np.complex128), np.asarray(b).astype(np.complex128)
+        assert a.shape == b.shape, path
+        error, size = np.abs(a - b).max(initial=0), np.abs(b).max(initial=0)
+        assert error <= tolerance * size, (path, error, size)
+
+    jax.tree.map_with_path(check, actual, wanted)
+
+
+def assert_same_bits(actual, wanted):
+    def check(path, a, b):
+        a, b = np.asarray(a), np.asarray(b)
+        assert (a.dtype, a.shape) == (b.dtype, b.shape), path
+        assert a.tobytes() == b.tobytes(), (path, f"{np.sum(a != b)} of {a.size} differ")
+
+    jax.tree.map_with_path(check, actual, wanted)

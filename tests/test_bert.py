@@ -1,0 +1,132 @@
+"""The BERT example on a tiny model, without a network."""
+
+import dataclasses
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+from tokenizers import Tokenizer
+
+import bert
+import bert_drift
+import masked_text
+import train_bert
+from helpers import assert_same_bits
+
+WORDS = ["[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "cat", "sat", "on", "a", "café", "mat"]
+CONFIG = bert.Config(len(WORDS), 16, 2, 2, 32, 16)
+TOKENIZER = {
+    "version": "1.0",
+    "added_tokens": [],
+    "pre_tokenizer": {"type": "BertPreTokenizer"},
+    "model": {
+        "type": "WordPiece",
+        "unk_token": "[UNK]",
+        "continuing_subword_prefix": "##",
+        "max_input_chars_per_word": 100,
+        "vocab": {word: i for i, word in enumerate(WORDS)},
+    },
+}
+
+
+def flags(folder, out, *others):
+    paths = ["--model", folder / "model", "--text", folder / "text", "--out", out]
+    sizes = ["--steps", 12, "--save-every", 5, "--length", 12, "--learning-rate", 0.05]
+    return list(map(str, [*paths, *sizes, *others]))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Holds a model, a text, and a finished run."""
+    folder, rng = tmp_path_factory.mktemp("bert"), np.random.default_rng(0)
+    params = jax.tree.map(
+        lambda x: rng.normal(0, 0.5, x.shape).astype("f"), bert.abstract(CONFIG)[1]
+    )
+    (folder / "tokenizer.json").write_text(json.dumps(TOKENIZER))
+    bert.save(folder / "model", CONFIG, Tokenizer.from_file(str(folder / "tokenizer.json")), params)
+    (folder / "text").write_text("the cat sat on the café mat\n" * 200, encoding="utf-8")
+    (folder / "short").write_text("the cat")
+    train_bert.main(flags(folder, folder / "run"))
+    return folder
+
+
+def test_it_learns_and_exports_float32_masters_that_follow_fp32(folder, capsys):
+    bert_drift.main(flags(folder, folder / "run"))
+    rows = [line.split()[-3:] for line in capsys.readouterr().out.splitlines()[-4:]]
+    start, ours, fp32, _ = np.array(rows, float)
+    assert ours[0] < 0.9 * start[0]
+    assert ours[0] == pytest.approx(fp32[0], rel=0.02)
+    stored = safetensors.numpy.load_file(folder / "run/model/model.safetensors")
+    words = stored["bert.embeddings.word_embeddings.weight"]
+    assert words.dtype == np.float32
+    assert (words.view(np.uint32) & 0xFFFF).any()
+    assert (folder / "run/training.png").exists()
+
+
+def test_an_interrupted_run_resumes_bit_for_bit(folder, tmp_path, monkeypatch, capsys):
+    batch = masked_text.MaskedText.batch
+
+    def interrupted(self, seed, step, shape):
+        if step == 7:
+            raise KeyboardInterrupt
+        return batch(self, seed, step, shape)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(masked_text.MaskedText, "batch", interrupted)
+        train_bert.main(flags(folder, tmp_path))
+    train_bert.main(flags(folder, tmp_path))
+    assert "Resuming after step 5" in capsys.readouterr().out
+    assert_same_bits(*(bert.load(str(run / "model"))[2] for run in (tmp_path, folder / "run")))
+
+
+def test_gamma_and_beta_are_layer_norm_parameters(folder, tmp_path):
+    path = shutil.copytree(folder / "model", tmp_path / "old") / "model.safetensors"
+    stored = safetensors.numpy.load_file(path)
+    renamed = {
+        k.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): v.copy()
+        for k, v in stored.items()
+    }
+    safetensors.numpy.save_file(renamed, path)
+    assert_same_bits(bert.load(str(path.parent))[2], bert.load(str(folder / "model"))[2])
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "message"),
+    [
+        ("--model", "{}/nowhere", "Cannot load --model"),
+        ("--model", "{}", "Cannot load --model"),
+        ("--model", "{}/run/model", "another configuration: model hash"),
+        ("--text", "{}", "Cannot read --text"),
+        ("--text", "{}/short", "too short"),
+        ("--steps", "13", "another configuration: steps was 12"),
+        ("--length", "17", "--length must be from 3 to 16"),
+        ("--out", "{}/model", "holds other files"),
+    ],
+)
+def test_mistakes_get_a_message_and_overwrite_nothing(folder, flag, value, message):
+    before = contents(folder)
+    with pytest.raises(SystemExit, match=message):
+        train_bert.main(flags(folder, folder / "run", flag, value.format(folder)))
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"num_hidden_layers": 1}, "more layers"),
+        ({"hidden_size": 8}, "shape"),
+        ({"hidden_act": "relu"}, "hidden_act"),
+    ],
+)
+def test_a_config_must_fit_its_weights(folder, tmp_path, change, message):
+    model = shutil.copytree(folder / "model", tmp_path / "model")
+    (model / "config.json").write_text(json.dumps(dataclasses.asdict(CONFIG) | change))
+    with pytest.raises(SystemExit, match=message):
+        bert.load(str(model))

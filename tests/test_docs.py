@@ -1,0 +1,65 @@
+"""Runs the code of the manual and of the docstrings."""
+
+import doctest
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import optax_lamb
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PUBLIC = {name: getattr(optax_lamb, name) for name in optax_lamb.__all__ if name != "ops"}
+PUBLIC |= {f"ops.{name}": getattr(optax_lamb.ops, name) for name in optax_lamb.ops.__all__}
+
+
+def code_of(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
+def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+    if page.name == "scaling.md" and jax.device_count() != 8:
+        pytest.skip("These recipes are written for eight devices.")
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "__main__"}
+    for block in code_of(page):
+        exec(compile(block, str(page), "exec"), namespace)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_every_public_name_has_an_example_that_runs(name):
+    namespace = {"jax": jax, "jnp": jnp, "optax": optax, "optax_lamb": optax_lamb}
+    test = doctest.DocTestParser().get_doctest(
+        inspect.getdoc(PUBLIC[name]), namespace, name, None, 0
+    )
+    failed, attempted = doctest.DocTestRunner().run(test)
+    assert (failed, attempted > 0) == (0, True)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_reference_lists_every_name_and_argument(name):
+    text = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    listed = re.search(rf"(?<![\w.]){re.escape(name)}\((.*?)\)(\n|`)", text, re.DOTALL)[1]
+    assert re.findall(r"(?:^|, |,\n +)\**([a-z]\w*)", listed) == list(
+        inspect.signature(PUBLIC[name]).parameters
+    )
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), (page.name, target)
+
+
+def test_nothing_else_is_exported_and_no_framework_is_imported():
+    assert sorted(name for name in vars(optax_lamb) if name[0] != "_") == sorted(optax_lamb.__all__)
+    code = "import sys, optax_lamb; assert not {'flax', 'equinox', 'orbax'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,62 @@
+import re
+
+import numpy as np
+import pytest
+
+import common
+import large_batch
+import train_fp16_sgd
+import train_transformer
+
+TEXT = "Déjà vu: $5 for a naïve café.\n\nAnother paragraph follows it.\n" * 40
+
+
+def test_bf16_training_ends_within_two_percent_of_fp32(tmp_path, capsys):
+    train_transformer.main(["--compare", "--steps", "150", "--out", str(tmp_path)])
+    found = re.findall(r"(\S+): held-out loss (\S+) -> (\S+)", capsys.readouterr().out)
+    (start, ours), (_, fp32), _ = ((float(a), float(b)) for _, a, b in found)
+    assert ours < 0.6 * start
+    assert ours == pytest.approx(fp32, rel=0.02)
+    assert (tmp_path / "comparison.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("mode", ["fp16", "4-byte"])
+def test_other_modes_learn_the_users_text(mode):
+    curve = train_transformer.train(TEXT, mode, steps=40)
+    assert curve[40] < 0.7 * curve[0]
+
+
+def test_a_windows_file_reads_like_a_clean_one(tmp_path):
+    path = tmp_path / "text"
+    path.write_bytes(b"\xef\xbb\xbf" + TEXT.replace("\n", "\r\n").encode())
+    assert common.read_text(path) == TEXT
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(None, "Cannot read"), (b" \n", "is empty"), (b"caf\xe9", "not UTF-8"), (b"abc", "too short")],
+)
+def test_a_bad_text_gets_a_clear_message(content, message, tmp_path):
+    path = tmp_path / "text"
+    if content is not None:
+        path.write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        train_transformer.main(["--text", str(path)])
+
+
+def test_fp16_sgd_recovers_from_overflow_and_matches_fp32(capsys):
+    train_fp16_sgd.main([])
+    found = re.findall(r"accuracy (\S+)%.* (\d+) steps skipped", capsys.readouterr().out)
+    (fp16, skipped), (fp32, _) = np.array(found, float)
+    assert 0 < skipped < 20
+    assert fp32 > 95
+    assert abs(fp16 - fp32) <= 1
+
+
+def test_large_batch_writes_its_table_and_plot(tmp_path, monkeypatch):
+    monkeypatch.setattr(large_batch, "BATCHES", (256, 1024))
+    large_batch.main(["--epochs", "2", "--seeds", "1", "--out", str(tmp_path)])
+    scores = re.findall(r"\| (\S+) \(", (tmp_path / "large_batch.md").read_text())
+    assert len(scores) == 6
+    assert min(map(float, scores[::2])) > 70
+    assert (tmp_path / "large_batch.png").exists()

@@ -1,0 +1,134 @@
+"""Runs recorded from MXNet, MegEngine, Caffe2, timm and PyTorch; see golden/README.md."""
+
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_lamb as ol
+from helpers import F16, stepper
+
+FOLDER = Path(__file__).parent / "golden"
+CASES = json.loads((FOLDER / "manifest.json").read_text())["cases"]
+TOLERANCE, FP16_ROUNDING = 2e-5, 2.0**-10
+
+
+def options(case):
+    h = case["hyperparameters"]
+    if case["rule"] == "momentum_sgd":
+        return {
+            "momentum": h["momentum"],
+            "nesterov": h["nesterov"],
+            "lr_in_momentum": h["lr_in_buffer"],
+        }
+    same = ("eps", "bias_correction", "grad_averaging", "decoupled_decay", "always_adapt")
+    return {name: h[name] for name in same} | {
+        "b1": h["beta1"],
+        "b2": h["beta2"],
+        "weight_norm_bounds": (h["lower_bound"], h["upper_bound"]),
+        "ratio_bounds": (None, 1.0 if h["trust_clip"] else None),
+    }
+
+
+def through_ops(case, data):
+    """Yields `(key, row, value)` for everything that a run from row 0 computes."""
+    h, tensors = case["hyperparameters"], range(len(case["shapes"]))
+    weight_key = "master" if "master_0" in data else "w"
+    keys = [weight_key, *(["m", "v"] if case["rule"] == "lamb" else ["buf"])]
+    sign = {"buf": h.get("buffer_sign")}
+    now = [[data[f"{k}_{i}"][0] * sign.get(k, 1) for k in keys] for i in tensors]
+    for t in range(case["steps"]):
+        rescale = h["rescale_grad"]
+        if h.get("max_grad_norm"):
+            norm = np.sqrt(sum((data[f"g_{i}"][t] ** 2).sum() for i in tensors))
+            rescale = min(1, h["max_grad_norm"] / norm)
+        for i in tensors:
+            (w, *buffers), g, rate = now[i], data[f"g_{i}"][t], data["lr"][t, i : i + 1]
+            given = options(case) | {"rescale": rescale, "max_abs": h["clip_gradient"]}
+            given["weight_decay"] = float(data["wd"][i])
+            if case["rule"] == "momentum_sgd":
+                step, trace, w = ol.ops.momentum_sgd_update(w, g, *buffers, rate, **given)
+                now[i] = [w, trace]
+                yield f"step_{i}", t, step
+            elif f"u_{i}" in data:
+                bounds = {name: given.pop(name) for name in ("weight_norm_bounds", "ratio_bounds")}
+                del given["decoupled_decay"], given["always_adapt"]
+                u, *buffers = ol.ops.lamb_phase1(w, g, *buffers, data["t"][t, i], **given)
+                norms = (np.linalg.norm(x).reshape(1) for x in (w, u))
+                now[i] = [ol.ops.lamb_phase2(w, u, *norms, rate, **bounds), *buffers]
+                yield f"u_{i}", t, u
+            else:
+                now[i] = ol.ops.lamb_update(w, g, *buffers, h["first_step"][i] + t, rate, **given)
+            for key, value in zip(keys, now[i], strict=True):
+                yield f"{key}_{i}", t + 1, value * sign.get(key, 1)
+
+
+def through_transforms(case, data):
+    h, is_lamb = case["hyperparameters"], case["rule"] == "lamb"
+    names = [str(i) for i in range(len(case["shapes"]))]
+    fields = {"m": "mu", "v": "nu"} if is_lamb else {"buf": "trace"}
+    sign = h.get("buffer_sign", 1)
+    first = {name: h["first_step"][int(name)] - 1 if is_lamb else 0 for name in names}
+    # Tensors that share a rate, a decay and a step count share one optimizer.
+    settings = {
+        name: (h["lr"][int(name)], h["weight_decay"][int(name)], first[name]) for name in names
+    }
+    labels = {name: min(n for n in names if settings[n] == settings[name]) for name in names}
+
+    def optimizer(label):
+        rates = jnp.asarray(data["lr"][:, int(label)])
+        given = options(case) | {"weight_decay": settings[label][1]}
+        if case["dtypes"].get("buf") == "float16":
+            given |= {"master_weights": None, "momentum_dtype": F16}
+        factory = ol.lamb if is_lamb else ol.momentum_sgd
+        return factory(lambda count: rates[count - first[label]], **given)
+
+    def row(key, t):
+        return {name: jnp.asarray(data[f"{key}_{name}"][t]) for name in names}
+
+    clip = ol.rescale_and_clip(
+        h["rescale_grad"], max_abs=h["clip_gradient"], max_norm=h.get("max_grad_norm")
+    )
+    tx = optax.chain(clip, optax.partition({x: optimizer(x) for x in labels.values()}, labels))
+    params = row("w", 0)
+    state = tx.init(params)
+    groups = state[1].inner_states
+    for label, group in groups.items():
+        groups[label] = optax.tree.set(group, count=jnp.int32(first[label]))
+    for name, label in labels.items():
+        for key, field in fields.items():
+            optax.tree.get(groups[label], field)[name] = sign * row(key, 0)[name]
+
+    step = jax.jit(stepper(tx))
+    for t in range(case["steps"]):
+        params, state = step(params, state, row("g", t))
+        for name, master in ol.master_params(state, params).items():
+            yield f"master_{name}", t + 1, master
+            yield f"w_{name}", t + 1, params[name]
+            for key, field in fields.items():
+                value = optax.tree.get(state[1].inner_states[labels[name]], field)[name]
+                yield f"{key}_{name}", t + 1, sign * value
+
+
+@pytest.mark.parametrize("route", [through_ops, through_transforms])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def test_rules_match_and_bugs_do_not(case, route):
+    data, excess = dict(np.load(FOLDER / case["file"])), {}
+    for key, row, value in route(case, data):
+        if key in data:
+            recorded = data[key].astype(np.float64)
+            allowed = FP16_ROUNDING if data[key].dtype == np.float16 else TOLERANCE
+            error = np.abs(np.asarray(value, np.float64) - recorded[row]).max()
+            excess[key, row] = error / (allowed * np.abs(recorded).max() + 1e-300)
+    assert np.isfinite(list(excess.values())).all()
+    worst = max(excess, key=excess.get)
+    assert (excess[worst] <= 1) == case["follows_rule"], (worst, excess[worst])
+
+
+def test_all_recordings_are_present():
+    assert [case["follows_rule"] for case in CASES].count(True) == 38
+    assert len(CASES) == 44

@@ -1,0 +1,169 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import optax_lamb as ol
+import reference
+from helpers import (
+    BF16,
+    F16,
+    F32,
+    SHAPES,
+    assert_close,
+    gradients,
+    masters,
+    parts,
+    random_tree,
+    repeat,
+    run,
+)
+
+# Small and large leaves, with and without an axis that the CPU cuts into runs.
+MIXED = SHAPES | {"a": (130, 128), "b": (130, 128), "odd": (301, 33), "conv": (3, 3, 64, 17)}
+MIXED |= {"vector": (128,), "long": (9001,), "empty": (0, 64)}
+
+
+class TestVariants(chex.TestCase):
+    @chex.all_variants(with_pmap=False)
+    def test_one_step_equals_optax(self):
+        params, grads = random_tree(0), random_tree(1)
+        ours, theirs = ol.lamb(0.01, weight_decay=0.1), optax.lamb(0.01, weight_decay=0.1)
+        updates, _ = self.variant(ours.update)(grads, ours.init(params), params)
+        assert_close(updates, theirs.update(grads, theirs.init(params), params)[0])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"),
+    [("float32", 2e-6), ("complex64", 2e-6), ("float64", 1e-13), ("complex128", 1e-13)],
+)
+def test_replaces_optax_lamb(dtype, tolerance, x64):
+    shapes = SHAPES | {"wide": (130, 128)}
+    mask = {name: name != "bias" for name in shapes}
+    arguments = optax.linear_schedule(0.02, 0.01, 5), 0.8, 0.99, 1e-5, 1e-9, lambda t: 0.1 * t, mask
+    params, grads = random_tree(0, dtype, shapes), gradients(6, dtype, shapes)
+    ours, state = run(ol.lamb(*arguments), params, grads)
+    theirs, their_state = run(optax.lamb(*arguments), params, grads)
+    assert_close((ours, state.inner_state[0]), (theirs, their_state[0]), tolerance)
+    chex.assert_trees_all_equal_dtypes((ours, state.inner_state[0]), (theirs, their_state[0]))
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, F16])
+def test_every_arrangement_follows_the_rule(dtype, arrangement):
+    params, grads = random_tree(0, dtype, MIXED), gradients(4, dtype, MIXED)
+    result = run(ol.lamb(0.01, weight_decay=0.1), params, grads)
+    found, ratios = masters(result), ol.trust_ratios(result[1], params)
+    for name, w in params.items():
+        wanted, ratio = reference.lamb(w, [g[name] for g in grads], 0.01, weight_decay=0.1)
+        assert_close(found[name], wanted)
+        assert_close(ratios[name], ratio, 2e-5)  # 1 - 0.999**t is formed in float32, as in Optax.
+
+
+@given(
+    options=st.fixed_dictionaries(
+        {
+            "b1": st.sampled_from([0.0, 0.9]),
+            "eps_root": st.sampled_from([0.0, 0.01]),
+            "weight_decay": st.sampled_from([0.0, 0.2]),
+            "bias_correction": st.booleans(),
+            "grad_averaging": st.booleans(),
+            "decoupled_decay": st.booleans(),
+            "always_adapt": st.booleans(),
+            "weight_norm_bounds": st.sampled_from([(None, None), (1.0, 3.0)]),
+            "ratio_bounds": st.sampled_from([(None, None), (1.1, 1.5), (None, 0.5)]),
+        }
+    ),
+    dtype=st.sampled_from([F32, BF16, F16]),
+)
+def test_options_follow_the_rule(options, dtype):
+    params, grads = random_tree(0, dtype), gradients(5, dtype)
+    params["bias"] = jnp.zeros(7, dtype)
+    found = masters(run(ol.lamb(0.02, b2=0.9, **options), params, grads))
+    for name, w in params.items():
+        wanted, _ = reference.lamb(w, [g[name] for g in grads], 0.02, b2=0.9, **options)
+        assert_close(found[name], wanted)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_chained_parts_equal_lamb(dtype, arrangement):
+    params, grads = random_tree(0, dtype, MIXED), gradients(3, dtype, MIXED)
+    chained, whole = (run(f(0.01, weight_decay=0.1), params, grads) for f in (parts, ol.lamb))
+    assert_close(masters(chained), masters(whole))
+    assert_close(ol.trust_ratios(chained[1], params), ol.trust_ratios(whole[1], params))
+
+
+@given(seed=st.integers(0, 999), scale=st.floats(1e-4, 1e4), rate=st.floats(1e-5, 1))
+def test_step_length_is_rate_times_weight_norm(seed, scale, rate):
+    params, tx = random_tree(seed, scale=scale), ol.lamb(rate, weight_decay=0.1)
+    updates, _ = tx.update(random_tree(seed + 1), tx.init(params), params)
+    for name, w in params.items():
+        assert_close(np.linalg.norm(updates[name]), rate * np.linalg.norm(w))
+
+
+def test_leaf_order_and_grouping_do_not_matter(arrangement):
+    params, grads = random_tree(0, shapes=MIXED), gradients(2, shapes=MIXED)
+    tx = ol.lamb(0.01, weight_decay=0.1)
+    together, _ = run(tx, params, grads)
+    for names in (list(MIXED)[::-1], ["b"], ["twin", "vector"]):
+        apart, _ = run(tx, [params[n] for n in names], [[g[n] for n in names] for g in grads])
+        assert_close(apart, [together[n] for n in names], 5e-7)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((3, 70, 128), 0), ((64, 3, 5), -2), ((2, 40, 3, 64), (2, 0)), ((3,), 0)]
+)
+def test_each_layer_steps_like_a_leaf_of_its_own(shape, axes, arrangement):
+    shapes = {"stack": shape, "twin": shape}
+    params, grads = random_tree(0, shapes=shapes), gradients(2, shapes=shapes)
+    after, state = run(ol.lamb(0.1, layer_axes={"stack": axes, "twin": None}), params, grads)
+    ratios, source = ol.trust_ratios(state, params), sorted(np.atleast_1d(axes) % len(shape))
+
+    def layer(x, index):
+        return np.moveaxis(np.asarray(x["stack"]), source, range(len(source)))[index]
+
+    assert ratios["stack"].shape == tuple(shape[axis] for axis in source)
+    assert ratios["twin"].shape == ()
+    for index in np.ndindex(ratios["stack"].shape):
+        wanted, ratio = reference.lamb(layer(params, index), [layer(g, index) for g in grads], 0.1)
+        assert_close(layer(after, index), wanted)
+        assert_close(ratios["stack"][index], ratio, 2e-5)
+
+
+def test_without_always_adapt_the_ratio_follows_the_mask_and_the_schedule():
+    params = {"a": jnp.full(2, 4.0), "b": jnp.full(2, 4.0)}
+    tx = ol.lamb(
+        0.0, weight_decay=lambda t: 0.25 * t, mask={"a": True, "b": False}, always_adapt=False
+    )
+    for steps, ratio in ((1, 1.0), (2, 2.0)):
+        _, state = repeat(tx, params, params, steps)
+        assert_close(ol.trust_ratios(state, params), {"a": ratio, "b": 1.0}, 2e-5)
+
+
+def test_tree_norms(arrangement):
+    tree = random_tree(0, F16, MIXED, scale=300)
+    norms = jax.jit(ol.tree_norms)(tree | {"count": jnp.arange(3)})
+    assert norms.pop("count") is None
+    assert_close(norms, {name: np.linalg.norm(reference.f64(x)) for name, x in tree.items()})
+
+
+def test_norms_of_long_constant_leaves_are_accurate():
+    tree = [jnp.full(shape, 0.02) for shape in (1024, 8192, 2**22, (3, 1_000_001), (999, 1001))]
+    assert_close(jax.jit(ol.tree_norms)(tree), [0.02 * x.size**0.5 for x in tree], 1e-5)
+
+
+def test_global_clipping_equals_optax(arrangement):
+    grads = random_tree(0, BF16, MIXED)
+    ours = ol.rescale_and_clip(0.5, max_abs=1.0, max_norm=2.0)
+    theirs = optax.chain(optax.scale(0.5), optax.clip(1.0), optax.clip_by_global_norm(2.0))
+    wanted, _ = theirs.update(optax.tree.cast(grads, F32), theirs.init(grads))
+    assert_close(jax.jit(ours.update)(grads, ours.init(grads))[0], wanted)
+
+
+def test_clipping_keeps_a_small_gradient_and_a_complex_phase():
+    tx = ol.rescale_and_clip(max_abs=1.0, max_norm=9.0)
+    grads = [jnp.array([0.5, 0.0]), jnp.array([3 + 4j])]
+    assert_close(tx.update(grads, tx.init(grads))[0], [grads[0], np.array([0.6 + 0.8j])])

@@ -1,0 +1,101 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_lamb as ol
+from helpers import (
+    F16,
+    F32,
+    OPTIMIZERS,
+    assert_close,
+    assert_same_bits,
+    dtype_for,
+    gradients,
+    masters,
+    random_tree,
+    run,
+    stepper,
+)
+
+RATE = optax.linear_schedule(0.1, 0.01, 5)
+INNERS = {name: factory(RATE) for name, factory in OPTIMIZERS.items() if name != "scaled"} | {
+    "clipped": optax.chain(ol.rescale_and_clip(max_norm=1.0), ol.lamb(RATE)),
+    "accumulated": optax.MultiSteps(ol.lamb(RATE), 2),
+    "plain optax": optax.sgd(RATE, 0.9),
+}
+
+
+def spoiled(grads, value=jnp.inf):
+    return grads | {"twin": grads["twin"].at[2, 3].set(value)}
+
+
+@pytest.mark.parametrize("name", INNERS)
+def test_a_skipped_step_changes_no_bit(name):
+    dtype, tx = dtype_for(name), ol.with_loss_scaling(INNERS[name], initial_scale=8.0)
+    step, grads = jax.jit(stepper(tx)), gradients(3, dtype)
+    params, state = run(tx, random_tree(0, dtype), grads, compiler=lambda _: step)
+    after, skipped = run(
+        tx, params, [spoiled(grads[0], x) for x in (jnp.inf, jnp.nan)], state, lambda _: step
+    )
+    assert_same_bits((after, skipped.inner_state), (params, state.inner_state))
+    assert (skipped.total_skipped, skipped.consecutive_skipped, skipped.scale) == (2, 2, 2)
+    _, resumed = step(after, skipped, grads[0])
+    assert (resumed.total_skipped, resumed.consecutive_skipped) == (2, 0)
+
+
+@pytest.mark.parametrize("dtype", [F32, F16])
+def test_a_skipped_step_keeps_the_sign_of_zero(dtype):
+    params = jnp.array([0.0, -0.0], dtype)
+    assert_same_bits(run(ol.with_loss_scaling(ol.lamb(0.1)), params, [params + jnp.inf])[0], params)
+
+
+def test_the_scale_grows_and_backs_off_within_its_bounds():
+    tx = ol.with_loss_scaling(
+        optax.sgd(0.1),
+        initial_scale=4,
+        growth_interval=2,
+        growth_factor=3,
+        min_scale=2,
+        max_scale=20,
+    )
+    state, scales = tx.init(jnp.ones(1)), []
+    for grad in [1, 1, 1, np.inf, 1, 1, 1, 1, *[np.nan] * 4]:
+        _, state = tx.update(jnp.float32([grad]), state)
+        scales.append(float(ol.loss_scale(state)))
+    assert scales == [4, 12, 12, 6, 6, 18, 18, 20, 10, 5, 2.5, 2]
+
+
+def test_a_fixed_scale_still_skips():
+    tx = ol.with_loss_scaling(optax.sgd(1.0), initial_scale=4, growth_interval=None)
+    after, state = run(tx, jnp.ones(1), [jnp.float32([x]) for x in (1, np.inf, 1)])
+    assert (after[0], state.scale, state.total_skipped) == (0.5, 4, 1)
+
+
+def test_gradients_are_widened_before_they_are_unscaled():
+    tx, grad = ol.with_loss_scaling(optax.identity(), initial_scale=2.0**16), jnp.float16([2**-10])
+    assert tx.update(grad, tx.init(grad))[0][0] == 2.0**-26
+
+
+def test_a_huge_finite_gradient_is_not_skipped():
+    tx, grad = ol.with_loss_scaling(optax.identity(), initial_scale=1), jnp.full(4, 3e38)
+    assert tx.update(grad, tx.init(grad))[1].total_skipped == 0
+
+
+def test_clipping_and_accumulation_see_only_good_unscaled_gradients(arrangement):
+    inner = optax.MultiSteps(optax.chain(ol.rescale_and_clip(max_norm=6.0), ol.lamb(RATE)), 2)
+    params, grads = random_tree(0, F16), gradients(4, F16)
+    scaled = [optax.tree.scale(scale, g) for scale, g in zip((64, 32, 32, 32), grads, strict=True)]
+    scaled.insert(1, spoiled(grads[0]))
+    found = run(ol.with_loss_scaling(inner, initial_scale=64), params, scaled)
+    wanted = run(inner, params, optax.tree.cast(grads, F32))
+    assert optax.tree.get(found[1], "count") == 2
+    assert_close(masters(found), masters(wanted))
+    assert_close(optax.tree.get(found[1], "nu"), optax.tree.get(wanted[1], "nu"))
+
+
+def test_scaling_inside_an_accumulator_warns():
+    state = optax.MultiSteps(ol.with_loss_scaling(optax.sgd(0.1)), 2).init(jnp.ones(1))
+    with pytest.warns(UserWarning, match="accumulator"):
+        assert ol.loss_scale(state) == 2**15

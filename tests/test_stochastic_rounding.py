@@ -1,0 +1,96 @@
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_lamb as ol
+import reference
+from helpers import (
+    BF16,
+    F16,
+    F32,
+    assert_same_bits,
+    gradients,
+    random_tree,
+    repeat,
+    run,
+)
+
+N = 2**18
+
+
+def adder(**options):
+    return ol.with_master_weights(optax.identity(), storage="stochastic", **options)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "start", "step"),
+    [
+        *itertools.product([BF16, F16], [1.0], [1e-5, -1e-5, 0.0123, -0.7001, -1.3337]),
+        (BF16, 0.0, 3.3e-20),
+        (F16, 0.0, 2e-8),
+        (F16, -(2.0**-20), -1e-9),
+        (F16, 2.0**-14, -2e-8),
+    ],
+)
+def test_is_unbiased(dtype, start, step):
+    after, _ = run(adder(), jnp.full((N // 64, 64), start, dtype), [jnp.full((N // 64, 64), step)])
+    after, wanted = reference.f64(after), float(np.float32(start) + np.float32(step))
+    low, high = np.unique(after)
+    assert low < wanted < high
+    assert abs(after.mean() - wanted) < 4 * np.sqrt((wanted - low) * (high - wanted) / N)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_representable_values_inf_and_nan_are_left_alone(dtype):
+    values = np.arange(2**16, dtype=np.uint16).view(dtype).astype(np.float32)
+    values = values[~((abs(values) > 0) & (abs(values) < 2.0**-126))]  # XLA flushes these.
+    after, _ = run(adder(), jnp.zeros(values.shape, dtype), [values])
+    np.testing.assert_array_equal(np.asarray(after).astype(np.float32), values)
+
+
+def test_bits_are_unrelated_across_leaves_buffers_steps_keys_and_positions():
+    """Every store lies halfway between two bf16 values, so it shows one random bit."""
+    halfway, coins = 1 + 2.0**-8, []
+    ones = {name: jnp.ones(N, BF16) for name in "ab"}
+    for key, count in ((0, 0), (0, 1), (1, 0), (jax.random.key(2), 0)):
+        tx = adder(key=key)
+        state = tx.init(ones)._replace(rounding_step=jnp.int32(count))
+        coins += run(tx, ones, [optax.tree.full_like(ones, halfway - 1, F32)], state)[0].values()
+        tx = ol.scale_by_adam(0.0, 0.0, moment_dtype=BF16, key=key)
+        state = tx.init(ones)._replace(count=jnp.int32(count))
+        coins += tx.update(optax.tree.full_like(ones, halfway, F32), state)[1].mu.values()
+        coins += tx.update(optax.tree.full_like(ones, halfway**0.5, F32), state)[1].nu.values()
+    coins += [np.roll(coins[0], shift) for shift in (1, 2, 64)]
+    correlations = np.corrcoef(reference.f64(coins)) - np.eye(len(coins))
+    assert np.abs(correlations).max() < 4.5 / N**0.5
+
+
+def test_every_spelling_of_a_key_gives_the_same_bits():
+    params, grads = random_tree(0, BF16), gradients(1)
+    keys = 7, np.int32(7), jnp.array(7), jax.random.key(7), jax.random.PRNGKey(7)
+    first, *others = (run(adder(key=key), params, grads) for key in keys)
+    assert_same_bits(others, [first] * 4)
+
+
+def test_bf16_nu_does_not_stall():
+    ones = jnp.ones(4096, BF16)
+    _, state = repeat(ol.lamb(0.0, moment_dtype=BF16), ones, ones, 3000)
+    assert reference.f64(optax.tree.get(state, "nu")).mean() == pytest.approx(0.9503, rel=0.01)
+
+
+def test_a_bf16_trace_does_not_stall():
+    tx = ol.momentum_sgd(0.0, 0.99, lr_in_momentum=False, momentum_dtype=BF16)
+    _, state = repeat(tx, jnp.ones(4096, BF16), jnp.ones(4096, BF16), 1500)
+    assert reference.f64(optax.tree.get(state, "trace")).mean() == pytest.approx(100, rel=0.01)
+
+
+def test_the_four_byte_mode_keeps_learning():
+    ones = jnp.ones(4096, BF16)
+    params, _ = repeat(
+        ol.lamb(1e-3, master_weights="stochastic", moment_dtype=BF16), ones, ones, 100
+    )
+    assert reference.f64(params).mean() == pytest.approx(0.90479, rel=1e-3)

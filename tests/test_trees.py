@@ -1,0 +1,110 @@
+"""Unusual leaves and masks."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_lamb as ol
+from helpers import (
+    BF16,
+    F16,
+    OPTIMIZERS,
+    assert_close,
+    assert_same_bits,
+    dtype_for,
+    masters,
+    parts,
+    random_tree,
+    repeat,
+    run,
+)
+
+NAMES = [
+    "lamb-float32",
+    "lamb-stochastic",
+    "sgd-split",
+    "sgd-caffe2",
+    "adamw-float32",
+    "parts",
+    "scaled",
+]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_integer_bool_and_key_leaves_are_untouched(name):
+    others = {"int": jnp.array([100, 7, 16777217]), "bool": jnp.array([True, False]), "none": None}
+    params = others | {"key": jax.random.key(3), "w": jnp.ones(3, dtype_for(name))}
+    grads = jax.grad(lambda p: p["w"].sum(), allow_int=True)(params)
+    tx = optax.chain(ol.rescale_and_clip(max_norm=1.0), OPTIMIZERS[name](0.1))
+    after, _ = jax.jit(lambda p: repeat(tx, p, grads, 2))(params)
+    assert after.pop("key") == params["key"]
+    assert (after.pop("w") < 1).all()
+    assert_same_bits(after, others)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_none_gradient_leaves_the_leaf_and_its_state_alone(name):
+    dtype, tx = dtype_for(name), OPTIMIZERS[name](0.1)
+    params, grads = (
+        {"frozen": random_tree(i, dtype), "live": random_tree(i, dtype)} for i in (0, 1)
+    )
+    before = run(tx, params, [grads])
+    after = run(tx, before[0], [grads | {"frozen": None}], before[1])
+
+    def frozen(result):
+        found = [x for path, x in jax.tree.leaves_with_path(result) if "frozen" in str(path)]
+        has_ratios = name.startswith(("lamb", "scaled"))
+        return found, ol.trust_ratios(result[1], params)["frozen"] if has_ratios else None
+
+    assert_same_bits(frozen(after), frozen(before))
+    assert_close(masters(after)["live"], masters(run(tx, params, [grads] * 2))["live"])
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("params", [{}, {"a": None}, {"a": np.zeros((0, 3), np.float16)}])
+def test_empty_trees_and_leaves(name, params):
+    after, state = run(OPTIMIZERS[name](0.1), params, [params])
+    assert_same_bits(after, params)
+    assert optax.tree.get(state, "count") == 1
+
+
+@pytest.mark.parametrize("factory", [ol.lamb, ol.momentum_sgd, parts])
+def test_numpy_arrays_and_python_numbers_work_without_jit(factory):
+    params = {"half": np.ones(2, np.float16), "double": np.ones(2), "number": 1.0}
+    found = masters(run(factory(0.25), params, [params], compiler=lambda f: f))
+    assert_close(found, jax.tree.map(lambda x: 0.75 * x, params))
+
+
+def test_a_mixed_tree_can_be_donated():
+    params = {"a": jnp.ones(3, BF16), "b": jnp.ones(3), "c": jnp.ones(3, F16)}
+    grads, tx = (
+        [optax.tree.ones_like(params)] * 2,
+        ol.with_loss_scaling(ol.lamb(0.5), initial_scale=1),
+    )
+    after, _ = run(tx, params, grads, compiler=lambda f: jax.jit(f, donate_argnums=(0, 1)))
+    assert params["a"].is_deleted()
+    assert_close(after, optax.tree.full_like(after, 0.25))
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        {"a": {"x": True, "y": True}, "b": {"x": False}},
+        {"a": np.True_, "b": jnp.array(False)},
+        lambda params: {name: name == "a" for name in params},
+        ol.exclude_by_name("^b$"),
+    ],
+)
+def test_masks_are_trees_prefixes_or_functions(mask):
+    params = {"a": {"x": 1.0, "y": 1.0}, "b": {"x": 1.0}}
+    tx = ol.momentum_sgd(1.0, weight_decay=0.5, mask=mask)
+    after, _ = run(tx, params, [optax.tree.zeros_like(params)])
+    assert after == {"a": {"x": 0.5, "y": 0.5}, "b": {"x": 1.0}}
+
+
+def test_names_with_separators_keep_their_own_ratios():
+    params = {"a/b": jnp.full(2, 2.0), "a": {"b": jnp.full(2, 3.0)}, "é": jnp.full(2, 4.0)}
+    _, state = run(ol.lamb(0.1), params, [params])
+    assert_close(ol.trust_ratios(state, params), jax.tree.map(jnp.mean, params), 2e-5)
