@@ -1,5 +1,6 @@
 """Times `update` plus `optax.apply_updates`, jitted and donated, on the device that JAX finds."""
 
+import gc
 import importlib.util
 import math
 import time
@@ -37,6 +38,8 @@ def random_tree(shapes: workloads.Shapes, dtype: Any, seed: int) -> dict[str, ja
 def jax_runner(step: Any, carry: tuple[Any, ...], *inputs: Any, least_bytes: int = 0) -> Runner:
     """Runs `carry = step(*carry, *inputs)`."""
     jax.clear_caches()
+    gc.collect()
+    gc.freeze()  # Or later contenders would pay for scanning the earlier ones' programs.
     start = time.perf_counter()
     compiled = step.lower(*carry, *inputs).compile()
     compile_s = time.perf_counter() - start

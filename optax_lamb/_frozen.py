@@ -44,6 +44,7 @@ def allow_missing(inner: optax.GradientTransformation) -> optax.GradientTransfor
     inner = optax.with_extra_args_support(inner)
 
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
+        del extra["weights_again"]  # Meant for `lamb` alone.
         grads, treedef = jax.tree.flatten(updates, is_leaf=is_absent)
         weights = treedef.flatten_up_to(params)
         missing = [g is None and w is not None for g, w in zip(grads, weights, strict=True)]

@@ -116,15 +116,19 @@ def lamb(
             adapts = [a and d and decay is not None for a, d in zip(adapts, decays, strict=True)]
             active = jnp.asarray(decay) != 0 if decay is not None else None
         decay_terms = {True: _rules.split_decay(rate, decay, decoupled_decay), False: (None, None)}
-        rows = zip(_platforms.bundle(leaves.values), decays, stored, grads, strict=True)
-        operands = [
-            None if grad is None else Operands((weight, step, *decay_terms[decayed]), pair)
-            for weight, decayed, pair, grad in rows
-        ]
+        scalars = [(step, *decay_terms[decayed]) for decayed in decays]
+        first_weights = [x for x in extra["weights_again"]() if x is not None]
+        rows = zip(_platforms.bundle(first_weights), scalars, stored, grads, strict=True)
+        operands = [None if g is None else Operands((w, *x), pair) for w, x, pair, g in rows]
         ratios, operands, trust_state = trust.update(
             leaves, old_trust, _terms, operands, adapts, active
         )
-        steps = [x and _step(x, ratio, rate) for x, ratio in zip(operands, ratios, strict=True)]
+        steps = [
+            first and _step(Operands((weight, *x), first.stored), ratio, rate)
+            for weight, x, first, ratio in zip(
+                leaves.values, scalars, operands, ratios, strict=True
+            )
+        ]
         return leaves.unflatten(steps), (adam_state, trust_state)
 
     inner = optax.GradientTransformationExtraArgs(init, update)

@@ -74,7 +74,10 @@ def with_master_weights(
 def keep_masters(
     inner: Any, storage: str | None, update_dtype: Any, key: Any, storage_argument: str
 ) -> optax.GradientTransformationExtraArgs:
-    """`with_master_weights` for an `inner` that gives the update None for the gradient None."""
+    """`with_master_weights` for an `inner` that gives the update None for the gradient None.
+
+    `inner` also gets `weights_again`, a function that lists the masters anew for another pass.
+    """
     if not isinstance(storage, str | None) or storage not in _storage.RESIDUAL_DTYPES:
         choices = tuple(_storage.RESIDUAL_DTYPES)
         raise ValueError(f"`{storage_argument}` must be one of {choices}; got {storage!r}.")
@@ -106,12 +109,19 @@ def keep_masters(
         _checks.state(state, MasterWeightsState)
         leaves, skip = Leaves.required(params, updates), Skip.of(extra)
         residual = leaves.buffers(state.residual, "residual", residual_dtype)
-        pairs = zip(leaves.values, residual, strict=True)
-        masters = [_storage.master(x, r) if is_half(x) else x for x, r in pairs]
+
+        def masters(form: Any) -> list[Any]:
+            pairs = zip(leaves.values, residual, strict=True)
+            return [form(x, r) if is_half(x) else x for x, r in pairs]
+
         pairs = zip(leaves.values, leaves.gradients(updates), strict=True)
         grads = [None if g is None else jnp.asarray(g, wide_dtype(dtype_of(x))) for x, g in pairs]
         steps, inner_state = inner.update(
-            leaves.unflatten(grads), state.inner_state, leaves.unflatten(masters), **extra
+            leaves.unflatten(grads),
+            state.inner_state,
+            leaves.unflatten(masters(_storage.master)),
+            weights_again=lambda: masters(_storage.master_again),
+            **extra,
         )
 
         seed = step_seed(key, state.rounding_step) if storage == "stochastic" else None

@@ -42,6 +42,16 @@ def widen_exactly(x: Array) -> Array:
     )
 
 
+def unshared(arrays: Any) -> Any:
+    """`arrays`, for work that should be done again and not stored for later use.
+
+    The CPU would store a master that both passes use, which costs a third pass over memory.
+    """
+    return lax.platform_dependent(
+        cpu=lambda: lax.optimization_barrier(arrays), default=lambda: arrays
+    )
+
+
 def cast_rounded(x: Array, dtype: Any) -> Array:
     """Casts float32 values that a 16-bit dtype holds exactly."""
     cast = x.astype(dtype)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optax_lamb._platforms import widen_exactly
+from optax_lamb._platforms import unshared, widen_exactly
 from optax_lamb._rounding import (
     pass_gradient,
     random_bits,
@@ -35,6 +35,11 @@ def master(param: Array, residual: Array | None) -> Array:
     if residual.dtype == jnp.int16:
         return _add_split(wide, residual, param.dtype)
     return wide + residual
+
+
+@jax.jit
+def master_again(param: Array, residual: Array | None) -> Array:
+    return master(*unshared((param, residual)))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -1,0 +1,93 @@
+"""The recipes of docs/porting.md."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import reference
+from helpers import assert_close, gradients, masters, random_tree, run
+from test_docs import ROOT, code_of
+from test_golden import CASES, FOLDER, FP16_ROUNDING, TOLERANCE
+
+RECIPES = {}
+exec("\n".join(code_of(ROOT / "docs/porting.md")), RECIPES)
+
+# The recording, the recipe, and the arguments that it takes from the manifest.
+RECORDED = [
+    ("mxnet2_multi_mp_defaults", "mxnet_lamb", ""),
+    (
+        "mxnet1_mp_phase_all_options",
+        "mxnet_lamb",
+        "beta1 beta2 epsilon wd bias_correction lower_bound upper_bound rescale_grad clip_gradient",
+    ),
+    ("mxnet1_mp_sgd_all_options", "mxnet_sgd", "momentum wd rescale_grad clip_gradient"),
+    ("megengine_no_decay", "megengine_lamb", ""),
+    (
+        "megengine_large_always_adapt_half",
+        "megengine_lamb",
+        "betas eps bias_correction always_adapt",
+    ),
+    (
+        "caffe2_half_storage_nesterov",
+        "caffe2_fp16_sgd",
+        "momentum nesterov weight_decay fp32_update",
+    ),
+    ("torch_sgd_nesterov", "torch_sgd", "momentum nesterov weight_decay"),
+    ("timm_defaults", "timm_lamb", "weight_decay"),
+    ("timm_defaults", "apex_lamb", "weight_decay"),
+    (
+        "timm_always_adapt_trust_clip",
+        "timm_lamb",
+        "betas eps weight_decay max_grad_norm trust_clip always_adapt",
+    ),
+]
+
+
+@pytest.mark.parametrize(("name", "recipe", "arguments"), RECORDED)
+def test_a_recipe_matches_its_recording(name, recipe, arguments):
+    case = next(case for case in CASES if case["name"] == name)
+    data, h = np.load(FOLDER / case["file"]), case["hyperparameters"]
+    known = h | dict.fromkeys(["wd", "weight_decay"], h["weight_decay"][0])
+    known |= {
+        "epsilon": h.get("eps"),
+        "betas": (h.get("beta1"), h.get("beta2")),
+        "fp32_update": True,
+    }
+    rates = jnp.asarray(data["lr"][:, 0])
+    tx = RECIPES[recipe](lambda count: rates[count], **{k: known[k] for k in arguments.split()})
+
+    def row(key, t):
+        return [data[f"{key}_{i}"][t] for i in range(len(case["shapes"]))]
+
+    found = masters(run(tx, row("w", 0), [row("g", t) for t in range(case["steps"])]))
+    wanted = row("master" if "master_0" in data else "w", -1)
+    assert_close(found, wanted, FP16_ROUNDING if wanted[0].dtype == np.float16 else TOLERANCE)
+
+
+W, GRADS = random_tree(0)["kernel"], [g["kernel"] for g in gradients(4)]
+
+
+def test_keras():
+    tx = RECIPES["keras_lamb"](0.1, weight_decay=0.2, clipvalue=0.5)
+    clipped = np.clip(GRADS, -0.5, 0.5)
+    wanted, _ = reference.lamb(W, clipped, 0.1, eps=1e-7, weight_decay=0.2, decoupled_decay=True)
+    assert_close(run(tx, W, GRADS)[0], wanted)
+
+
+def test_deepspeed():
+    w, m, v = reference.f64(W), 0, 0
+    for t, g in enumerate(reference.f64(GRADS), start=1):
+        m, v = 0.9 * m + 0.1 * g, 0.99 * v + 0.01 * g * g
+        u = m / np.sqrt(v + 1e-3) + 0.2 * w
+        coefficient = np.clip(np.linalg.norm(w) / np.linalg.norm(u), 0.01, 0.9)
+        w = w - 0.1 * np.sqrt(1 - 0.99**t) / (1 - 0.9**t) * coefficient * u
+    tx = RECIPES["deepspeed_lamb"](0.1, (0.9, 0.99), 1e-3, True, 0.2, max_coeff=0.9)
+    assert_close(run(tx, W, GRADS)[0], w)
+
+
+def test_apex_with_decay_in_the_gradient():
+    w, seen = reference.f64(W), []
+    for g in reference.f64(GRADS):
+        seen.append(g / max(1, np.linalg.norm(g)) + 0.2 * w)
+        w, _ = reference.lamb(W, seen, 0.1)
+    assert_close(run(RECIPES["apex_lamb"](0.1, 0.2, adam_w_mode=False), W, GRADS)[0], w)
