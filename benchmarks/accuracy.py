@@ -1,4 +1,7 @@
-"""Trains the transformer example in each precision mode over several seeds."""
+"""Trains the transformer example in each precision mode over several seeds.
+
+It imports the example, so run it with PYTHONPATH=examples.
+"""
 
 import numpy as np
 

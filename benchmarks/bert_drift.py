@@ -2,6 +2,8 @@
 
 Run `examples/train_bert.py` first, then this with the same flags. It trains the two `optax.lamb`
 baselines from the same bf16-rounded weights on the same batches.
+
+It imports the example, so run it with PYTHONPATH=examples.
 """
 
 import functools

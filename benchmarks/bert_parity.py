@@ -1,6 +1,8 @@
 """Compares the BERT example's logits with those of transformers, which must be installed.
 
 Usage: bert_parity.py [Hugging Face name or folder]
+
+It imports the example, so run it with PYTHONPATH=examples.
 """
 
 import sys

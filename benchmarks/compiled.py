@@ -65,7 +65,7 @@ def devices(target: str, several: bool) -> np.ndarray:
         found = topologies.get_topology_desc(platform="cuda", topology=topology, target_config=H100)
     else:
         found = topologies.get_topology_desc("v5e:4x4" if several else "v5e:2x2", "tpu")
-    grid = np.array(found.devices)
+    grid: np.ndarray = np.array(found.devices)
     return grid.reshape(2, -1) if several else grid[:1].reshape(1, 1)
 
 

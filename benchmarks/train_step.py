@@ -1,4 +1,7 @@
-"""Times the transformer example's whole step: forward, backward, clipping and the optimizer."""
+"""Times the transformer example's whole step: forward, backward, clipping and the optimizer.
+
+It imports the example, so run it with PYTHONPATH=examples.
+"""
 
 import jax
 import numpy as np

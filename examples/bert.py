@@ -158,7 +158,7 @@ def _stack(stored: dict[str, np.ndarray], config: Config) -> dict[str, Any]:
 
 def save(folder: Path, config: Config, tokenizer: Tokenizer, params: dict[str, Any]) -> None:
     """Writes a folder that `load` and the transformers library can read."""
-    stored = {}
+    stored: dict[str, np.ndarray] = {}
     for path, array in traverse_util.flatten_dict(params).items():
         array = _transposed(path, np.asarray(array))
         names = _stored_names(path, config.num_hidden_layers)

@@ -87,7 +87,8 @@ def accuracy(
     order = jnp.tile(jnp.arange(TRAINING), (epochs, 1))
     order = jax.random.permutation(order_key, order, axis=1, independent=True)
     (params, _), _ = jax.lax.scan(step, (params, tx.init(params)), order.reshape(steps, batch))
-    return 100 * jnp.mean(jnp.argmax(MODEL.apply(params, test[0]), axis=-1) == test[1])
+    logits: Any = MODEL.apply(params, test[0])
+    return 100 * jnp.mean(logits.argmax(axis=-1) == test[1])
 
 
 def experiment(name: str, epochs: int, seeds: int, data: list[Split]) -> tuple[float, np.ndarray]:

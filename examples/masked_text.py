@@ -1,6 +1,6 @@
 """A text as batches for masked-language modelling."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -19,7 +19,7 @@ class Batch(NamedTuple):
 class MaskedText:
     def __init__(self, text: str, tokenizer: Tokenizer, length: int) -> None:
         encoder = tokenizer.compile()
-        special = [encoder.token_to_id(token) for token in ("[CLS]", "[SEP]", "[MASK]")]
+        special: list[Any] = [encoder.token_to_id(token) for token in ("[CLS]", "[SEP]", "[MASK]")]
         if None in special:
             raise SystemExit("The tokenizer of --model needs the tokens [CLS], [SEP] and [MASK].")
         self._start, self._end, self._mask = special

@@ -188,7 +188,9 @@ def main(argv: list[str] | None = None) -> None:
     free = ("text", "model", "out", "save_every")
     settings = {k: v for k, v in vars(args).items() if k not in free} | dataclasses.asdict(config)
     for name, arrays in (("text", [text.training]), ("model", jax.tree.leaves(weights))):
-        settings[f"{name} hash"] = hashlib.sha256(b"".join(arrays)).hexdigest()[:16]
+        settings[f"{name} hash"] = hashlib.sha256(
+            b"".join(x.tobytes() for x in arrays)
+        ).hexdigest()[:16]
     claim_folder(args.out, settings)
 
     masters, history = train(args, config, weights, text)

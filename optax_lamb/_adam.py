@@ -84,8 +84,8 @@ def scale_by_adam(
     >>> tx = optax_lamb.scale_by_adam()
     >>> grad = jnp.array([300], jnp.float16)
     >>> direction, state = tx.update(grad, tx.init(grad))
-    >>> direction.round(3)
-    Array([1.], dtype=float32)
+    >>> round(direction.item(), 3)
+    1.0
     """
     adam = _rules.Adam(b1, b2, eps, eps_root, bias_correction, grad_averaging)
     moments = Moments(adam, moment_dtype, key)

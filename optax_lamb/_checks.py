@@ -57,7 +57,7 @@ def full_precision(name: str, value: Any) -> None:
 
 def beta(name: str, value: Any) -> None:
     full_precision(name, value)
-    scalar(name, value, "in [0, 1)", lambda x: 0 <= x < 1 and np.float32(x) < 1)
+    scalar(name, value, "in [0, 1)", lambda x: 0 <= x < 1 and float(np.float32(x)) < 1)
 
 
 def adam(settings: _rules.Adam) -> _rules.Adam:

@@ -47,7 +47,8 @@ def rescale_and_clip(
         raise ValueError("`axis_name` only affects `max_norm`. Set `max_norm` or leave it out.")
 
     def update(updates: Tree, state: Any, params: Tree = None, **_: Any) -> tuple[Tree, Any]:
-        leaves, factor = Leaves(updates), 1.0
+        leaves = Leaves(updates)
+        factor: Array | float = 1.0
         if max_norm is not None:
             squares = _norms.sum_of_squares(_limited, updates, axis_name, rescale, max_abs)
             factor = _rules.shrink_factor(_rules.root(squares), max_norm)

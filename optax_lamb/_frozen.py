@@ -45,14 +45,14 @@ def allow_missing(inner: optax.GradientTransformation) -> optax.GradientTransfor
 
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
         del extra["weights_again"]  # Meant for `lamb` alone.
-        grads, treedef = jax.tree.flatten(updates, is_leaf=is_absent)
-        weights = treedef.flatten_up_to(params)
+        treedef: Any = jax.tree.structure(updates, is_leaf=is_absent)
+        grads, weights = map(treedef.flatten_up_to, (updates, params))
         missing = [g is None and w is not None for g, w in zip(grads, weights, strict=True)]
         if not any(missing):
             return inner.update(updates, state, params, **extra)
 
         def mirrors_params(tree: Tree) -> bool:
-            return jax.tree.structure(tree, is_leaf=is_absent) == treedef
+            return treedef == jax.tree.structure(tree, is_leaf=is_absent)
 
         def replace_missing(tree: Tree, substitute: Tree) -> Tree:
             if not mirrors_params(tree):

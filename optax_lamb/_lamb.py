@@ -107,7 +107,7 @@ def lamb(
         leaves, skip, (old_adam, old_trust) = Leaves(params), Skip.of(extra), state
         grads = leaves.gradients(updates)
         adam_state, stored, step = moments.update(leaves, grads, old_adam, skip.flag)
-        skip.done(stored)
+        skip.done((old_adam.mu, old_adam.nu), (adam_state.mu, adam_state.nu))
 
         rate, decay = _checks.scheduled(learning_rate, weight_decay, old_adam.count)
         decays, adapts = masks(leaves)
@@ -123,12 +123,8 @@ def lamb(
         ratios, operands, trust_state = trust.update(
             leaves, old_trust, _terms, operands, adapts, active
         )
-        steps = [
-            first and _step(Operands((weight, *x), first.stored), ratio, rate)
-            for weight, x, first, ratio in zip(
-                leaves.values, scalars, operands, ratios, strict=True
-            )
-        ]
+        rows = zip(leaves.values, scalars, operands, ratios, strict=True)
+        steps = [one and _step(Operands((w, *x), one.stored), r, rate) for w, x, one, r in rows]
         return leaves.unflatten(steps), (adam_state, trust_state)
 
     inner = optax.GradientTransformationExtraArgs(init, update)

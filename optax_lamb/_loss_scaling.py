@@ -94,8 +94,9 @@ def with_loss_scaling(
         _checks.positive_integer("growth_interval", growth_interval, ", or None for a fixed scale")
 
     def init(params: Tree) -> LossScaleState:
-        counters = (jnp.zeros((), jnp.int32) for _ in range(3))
-        return LossScaleState(jnp.array(initial_scale, jnp.float32), *counters, inner.init(params))
+        finite, total, in_a_row = (jnp.zeros((), jnp.int32) for _ in range(3))  # Three to donate.
+        scale = jnp.array(initial_scale, jnp.float32)
+        return LossScaleState(scale, finite, total, in_a_row, inner.init(params))
 
     def next_scale(state: LossScaleState, skip: Array) -> tuple[Array, Array]:
         finite_steps = jnp.where(skip, 0, optax.safe_increment(state.finite_steps))
@@ -117,9 +118,8 @@ def with_loss_scaling(
         grads = jax.tree.map(lambda g: _unscale(g, factor) if is_trainable(g) else g, updates)
         steps, inner_state = inner.update(grads, state.inner_state, params, **extra)
 
-        # Adding -0.0 keeps every bit of a parameter; adding 0.0 would lose the sign of a zero.
         steps = jax.tree.map(
-            lambda x: skip.hold_unless_done(-0.0, x) if is_trainable(x) else x, steps
+            lambda x: skip.hold_unless_done(_skipping.NO_STEP, x) if is_trainable(x) else x, steps
         )
         inner_state = jax.tree.map(_keep_dtype, state.inner_state, inner_state)
         inner_state = jax.tree.map(skip.hold_unless_done, state.inner_state, inner_state)

@@ -10,7 +10,7 @@ from jax import Array
 from optax_lamb import _checks, _frozen, _storage
 from optax_lamb._platforms import salted
 from optax_lamb._rounding import salt, step_seed, wide_dtype
-from optax_lamb._skipping import Skip
+from optax_lamb._skipping import NO_STEP, Skip
 from optax_lamb._trees import Leaves, Tree, dtype_of, is_half, sharded_like, zeros_like
 
 
@@ -127,15 +127,14 @@ def keep_masters(
         seed = step_seed(key, state.rounding_step) if storage == "stochastic" else None
         steps = leaves.gradients(steps, "inner optimizer's update")
         results = _frozen.no_updates(leaves, updates, steps, update_dtype)
-        for i, (name, leaf, step) in enumerate(
-            zip(leaves.names, leaves.values, steps, strict=True)
-        ):
+        for i, step in enumerate(steps):
+            name, leaf, old = leaves.names[i], leaves.values[i], residual[i]
             if step is not None and is_half(leaf):
                 leaf_seed = None if seed is None else salted(seed, salt(name, "param"))
                 results[i], residual[i] = _storage.take_step(
-                    update_dtype_of(name, leaf), leaf, residual[i], step, leaf_seed, skip.flag
+                    update_dtype_of(name, leaf), leaf, old, step, leaf_seed, skip.flag
                 )
-                skip.done((results[i], residual[i]))
+                skip.done((NO_STEP, old), (results[i], residual[i]))
             elif step is not None:
                 results[i] = sharded_like(jnp.asarray(step, dtype_of(leaf)), leaf)
         count = optax.safe_increment(state.rounding_step)

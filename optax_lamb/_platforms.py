@@ -122,7 +122,9 @@ def first_pass(
 
         results = lax.platform_dependent(tpu=by(_sum_whole), default=by(_sum_rows))
         # Without the barrier, XLA would see that both passes share the direction and store it.
-        results, stored = lax.optimization_barrier((results, [operands[i].stored for i in group]))
+        fenced, stored = lax.optimization_barrier((results, [operands[i].stored for i in group]))
+        if not layout.varying:  # On jax 0.10 a barrier would make them vary, as the shards do.
+            results = fenced
         leaves = zip(jnp.unstack(results), stored, strict=True)
         return results, dict(zip(group, leaves, strict=True))
 

@@ -57,8 +57,8 @@ def trust_ratios(state: Any, params: Tree) -> Tree:
     >>> tx = optax_lamb.lamb(1e-3, layer_axes=0)
     >>> params = grads = jnp.array([[2.0, 2.0], [8.0, 8.0]])
     >>> _, state = tx.update(grads, tx.init(params), params)
-    >>> optax_lamb.trust_ratios(state, params).round(3)
-    Array([2., 8.], dtype=float32)
+    >>> [round(ratio, 3) for ratio in optax_lamb.trust_ratios(state, params).tolist()]
+    [2.0, 8.0]
     """
     logs = _required(state, TrustRatioState, "`lamb` or `scale_by_trust_ratio`")
     leaves = Leaves(params)
@@ -68,7 +68,7 @@ def trust_ratios(state: Any, params: Tree) -> Tree:
     if not _checks.is_traced(matches) and not np.all(matches.any(axis=0)):
         raise ValueError(f"The state logs ratios of leaves that `params` lacks. {_REMEDY}")
     ratios = jnp.where(matches, logged[None], 1).prod(axis=1)
-    layered = {}
+    layered: dict[str, Array] = {}
     for log in logs:
         layered.update(log.layer_ratios if len(log.ratios) > 1 else {})
     pairs = zip(leaves.names, ratios, strict=True)

@@ -26,7 +26,7 @@ class MomentumSgdState(NamedTuple):
     Array([0., 0.], dtype=float32)
     """
 
-    count: Array
+    count: Array  # type: ignore[assignment]  # Hides tuple.count, as in Optax.
     trace: Tree
 
 

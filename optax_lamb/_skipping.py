@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 EXTRA_ARG = "optax_lamb_skip"
+NO_STEP = -0.0  # Adding it keeps every bit of a parameter; 0.0 would lose the sign of a zero.
 
 
 def hold(skip: Array | None, old: Any, new: Any) -> Any:
@@ -26,17 +27,19 @@ class Skip:
     """
 
     flag: Array | None
-    _done: dict[int, Any] = dataclasses.field(default_factory=dict)
+    _done: dict[tuple[int, int], Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, extra_args: dict[str, Any]) -> "Skip":
         return extra_args.get(EXTRA_ARG, cls(None))
 
-    def done(self, tree: Any) -> None:
-        self._done.update((id(leaf), leaf) for leaf in jax.tree.leaves(tree))
+    def done(self, old: Any, new: Any) -> None:
+        """Reports that on a skipped step each leaf of `new` equals that of `old`."""
+        for pair in zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True):
+            self._done[id(pair[0]), id(pair[1])] = pair  # Kept alive, so the ids stay theirs.
 
     def hold_unless_done(self, old: Any, new: Any) -> Any:
-        return new if id(new) in self._done or new is old else hold(self.flag, old, new)
+        return new if (id(old), id(new)) in self._done or new is old else hold(self.flag, old, new)
 
     def tree_flatten(self) -> tuple[tuple[Any], None]:
         return (self.flag,), None

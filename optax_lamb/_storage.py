@@ -16,7 +16,7 @@ from optax_lamb._rounding import (
     round_with_noise,
     subnormal_lift,
 )
-from optax_lamb._skipping import hold
+from optax_lamb._skipping import NO_STEP, hold
 from optax_lamb._trees import sharded_like
 
 RESIDUAL_DTYPES: dict[str | None, Any] = {
@@ -69,7 +69,7 @@ def take_step(
         update = round_nearest(new_master, dtype) - wide
     if update_dtype == dtype:
         update = round_nearest(update, dtype)
-    update = sharded_like(hold(skip, -0.0, update.astype(update_dtype)), param)
+    update = sharded_like(hold(skip, NO_STEP, update.astype(update_dtype)), param)
     if residual is None:
         return update, None
 

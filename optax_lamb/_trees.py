@@ -90,7 +90,7 @@ class Leaves:
 
     def __init__(self, params: Tree) -> None:
         self.tree = params
-        self._treedef = jax.tree.structure(params)
+        self._treedef: Any = jax.tree.structure(params)
         pairs = with_paths(params)
         self._absent = {path for path, leaf in pairs if is_absent(leaf)}
         self.paths = [path for path, leaf in pairs if not is_absent(leaf)]

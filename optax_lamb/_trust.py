@@ -91,7 +91,8 @@ class Trust:
         grouped, found = _platforms.first_pass(
             terms, operands, measured, _ratio, *self._bounds, active
         )
-        ratios, operands = [1.0] * len(operands), list(operands)
+        ratios: list[Any] = [1.0] * len(operands)
+        operands = list(operands)
         for i, (ratio, stored) in found.items():
             ratios[i] = jnp.expand_dims(ratio, layouts[i].summed_axes) if ratio.ndim else ratio
             operands[i] = operands[i]._replace(stored=stored)

@@ -41,8 +41,9 @@ def lamb_phase1(
     `weight_decay * weight`. `step` is an integer, 1 on the first update.
 
     >>> one, zero = jnp.ones(1), jnp.zeros(1)
-    >>> optax_lamb.ops.lamb_phase1(one, one, zero, zero, 1, weight_decay=0.5)[0].round(3)
-    Array([1.5], dtype=float32)
+    >>> direction, mu, nu = optax_lamb.ops.lamb_phase1(one, one, zero, zero, 1, weight_decay=0.5)
+    >>> round(direction.item(), 3)
+    1.5
     """
     w, g, m, v = _widened(weight=weight, grad=grad, mu=mu, nu=nu)
     if dtype_of(mu) in HALF_DTYPES or dtype_of(nu) in HALF_DTYPES:
@@ -78,7 +79,8 @@ def lamb_phase2(
     w, u = _widened(weight=weight, direction=direction)
     _checks.trust_bounds(weight_norm_bounds, ratio_bounds)
     norms = _norm("weight_norm", weight_norm), _norm("direction_norm", direction_norm)
-    ratio = _rules.trust_ratio(*_rules.like(w.real, norms), weight_norm_bounds, ratio_bounds)
+    top, bottom = _rules.like(w.real, norms)
+    ratio = _rules.trust_ratio(top, bottom, weight_norm_bounds, ratio_bounds)
     return (w + _rules.lamb_step(w, u, ratio, _rate(learning_rate), None)).astype(dtype_of(weight))
 
 
@@ -102,8 +104,9 @@ def lamb_update(
     It also takes every option of `lamb_phase1`.
 
     >>> one, zero = jnp.ones(1), jnp.zeros(1)
-    >>> optax_lamb.ops.lamb_update(4 * one, one, zero, zero, 1, 0.25)[0].round(3)
-    Array([3.], dtype=float32)
+    >>> weight, mu, nu = optax_lamb.ops.lamb_update(4 * one, one, zero, zero, 1, 0.25)
+    >>> round(weight.item(), 3)
+    3.0
     """
     (w,), rate = _widened(weight=weight), _rate(learning_rate)
     _checks.non_negative("weight_decay", weight_decay)
@@ -111,9 +114,9 @@ def lamb_update(
     decay, shrink = _rules.split_decay(rate, weight_decay, decoupled_decay)
     phase1_options["weight_decay"] = 0.0 if decay is None else decay
     u, mu, nu = lamb_phase1(w, grad, mu, nu, step, **phase1_options)
-    norms = (_rules.root(_rules.square(x).sum()) for x in (_rules.add_decay(w, w, shrink), u))
+    top, bottom = (_rules.root(_rules.square(x).sum()) for x in (_rules.add_decay(w, w, shrink), u))
     active = None if always_adapt else jnp.asarray(weight_decay) != 0
-    ratio = _rules.trust_ratio(*norms, weight_norm_bounds, ratio_bounds, active)
+    ratio = _rules.trust_ratio(top, bottom, weight_norm_bounds, ratio_bounds, active)
     return (w + _rules.lamb_step(w, u, ratio, rate, shrink)).astype(dtype_of(weight)), mu, nu
 
 
