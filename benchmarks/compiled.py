@@ -119,12 +119,12 @@ def two_dimensional(name: str, shape: tuple[int, ...]) -> PartitionSpec:
     return PartitionSpec(*axes[-len(shape) :])
 
 
-def several_devices(target: str) -> list[dict[str, Any]]:
+def several_devices(target: str, name: str) -> list[dict[str, Any]]:
     layouts = {"fully sharded": fully_sharded, "2-D": two_dimensional}
     cases = [(f"{n} layers", workloads.bert(n, 768, 30720), x) for x in layouts for n in (12, 24)]
     rows = []
     for tree, shapes, layout in [*cases, ("7 B", workloads.bert(34, 4096, 32000), "fully sharded")]:
-        contender = workloads.contenders("bert")["lamb-bf16"]
+        contender = workloads.contenders("bert")[name]
         program = compile_step(target, shapes, contender, layouts[layout])
         found = [x for x in instructions(program.as_text()) if COLLECTIVE.fullmatch(x.opcode)]
         memory = program.memory_analysis()
@@ -139,7 +139,7 @@ def several_devices(target: str) -> list[dict[str, Any]]:
                 "scratch GB/device": memory.temp_size_in_bytes / 1e9,
             }
         )
-    workloads.print_table(f"{devices(target, True).size} x {target}, lamb-bf16 (counts)", rows)
+    workloads.print_table(f"{devices(target, True).size} x {target}, {name} (counts)", rows)
     return rows
 
 
@@ -147,7 +147,7 @@ def main() -> None:
     names = list(workloads.contenders("bert"))
     parser = workloads.argument_parser(__doc__)
     parser.add_argument("--targets", nargs="+", choices=["h100", "tpu"], default=["h100", "tpu"])
-    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--only", nargs="+", choices=names)
     parser.add_argument("--tree", choices=workloads.TREES, help="default: bert; large for the TPU")
     parser.add_argument("--sharded", action="store_true", help="count collectives and memory")
     args = parser.parse_args()
@@ -159,7 +159,9 @@ def main() -> None:
         # On a whole model, the TPU's prefetches into on-chip memory blur the count of bytes.
         tree = args.tree or {"h100": "bert", "tpu": "large"}[target]
         results[target] = (
-            several_devices(target) if args.sharded else one_device(target, tree, args.only)
+            [row for name in args.only or ["lamb-bf16"] for row in several_devices(target, name)]
+            if args.sharded
+            else one_device(target, tree, args.only or names)
         )
     workloads.save(args.json, results)
 

@@ -51,11 +51,12 @@ def test_a_released_state_loads_and_takes_its_known_step(name):
     saved = serialization.from_bytes(target, data)
     params, state = run(CASES[name], saved["before"][0], [saved["grads"]], saved["before"][1])
     assert_close(masters((params, state)), masters(saved["after"]))
-    for field in ("count", "mu", "nu", "trace", "rounding_step", "scale", "ratios", "layer_ratios"):
-        assert_close(optax.tree.get(state, field), optax.tree.get(saved["after"][1], field), 2e-5)
-    assert_same_bits(
-        optax.tree.get(state, "leaf_ids"), optax.tree.get(template(name)[1], "leaf_ids")
-    )
+    pairs = zip(jax.tree.leaves_with_path(state), jax.tree.leaves(saved["after"][1]), strict=True)
+    for (path, found), wanted in pairs:
+        if "residual" not in str(path):  # It was compared as part of the master.
+            assert_close(found, wanted)
+    ids = (optax.tree.get(x, "leaf_ids") for x in (state, template(name)[1]))
+    assert_same_bits(*ids)
 
 
 def test_restoring_onto_another_mesh(tmp_path):
