@@ -33,13 +33,14 @@ def main() -> None:
         wanted = walk(optax.identity(), start.astype(jnp.float32), steps)
         tx = optax_lamb.with_master_weights(optax.identity(), storage=storage, update_dtype=update)
         error = walk(tx, start, steps) - wanted
+        share = jnp.linalg.norm(error) / jnp.linalg.norm(wanted - start)
         rows.append(
             {
                 "storage": str(storage),
                 "dtype": dtype,
                 "update_dtype": str(update),
                 "% of masters that differ": 100 * float(jnp.mean(error != 0)),
-                "error / distance moved": f"{jnp.linalg.norm(error) / jnp.linalg.norm(wanted - start):.1e}",
+                "error / distance moved": f"{share:.1e}",
             }
         )
     workloads.print_table(f"After {STEPS} random steps", rows)
