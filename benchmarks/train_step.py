@@ -21,7 +21,7 @@ def main(argv: list[str] | None = None) -> None:
     shape = train_transformer.BATCH, train_transformer.CONTEXT + 1
     batch = jax.device_put(np.random.default_rng(0).integers(VOCABULARY, size=shape))
     runners = {}
-    for mode in ("optax-fp32", "fp32", "optax-bf16", "bf16"):
+    for mode in ("optax-fp32", "fp32", "bf16"):
         _, step, *carry = train_transformer.prepare(mode, VOCABULARY, 1000, 0, args.width)
         runners[mode] = timing.jax_runner(step, tuple(carry), batch)
     rows = timing.rows_of(runners, timing.interleave(runners, args.rounds))
