@@ -58,7 +58,7 @@ def lamb_phase1(
     checks.non_negative("weight_decay", weight_decay)
     checks.rescale_and_limit(rescale, max_abs)
     adam = adam_rule(b1, b2, eps, eps_root, bias_correction, grad_averaging)
-    rule = formulas.cast_like(w, LambRule(adam(jnp.subtract(step, 1)), 0.0, decay=weight_decay))
+    rule = formulas.cast_like(w, adam(jnp.subtract(step, 1), LambRule, rate=0, decay=weight_decay))
     m, v = rule.advance(Values(w, formulas.rescale_and_limit(g, rescale, max_abs), (m, v)))
     return rule.terms(Values(w, g, (m, v)))[1], narrow(m, dtype_of(mu)), narrow(v, dtype_of(nu))
 

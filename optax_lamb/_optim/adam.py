@@ -26,15 +26,18 @@ class AdamRule(Rule):
         mu = self.b1 * mu + for_mu * x.grad
         return mu, self.b2 * nu + for_nu * square(x.grad).astype(nu.dtype)
 
-    def step(self, x: Values, ratio: Scalar = 1.0) -> Array:
+    def direction(self, x: Values) -> Array:
         (mu, nu), (for_mu, for_nu) = x.buffers, self.corrections
         return mu * for_mu / (jnp.sqrt(nu * for_nu + self.eps_root) + self.eps)
+
+    def step(self, x: Values, ratio: Scalar) -> Array:
+        return self.direction(x)
 
 
 def adam_rule(
     b1: Any, b2: Any, eps: Any, eps_root: Any, bias_correction: bool, grad_averaging: bool
-) -> Callable[[Array], AdamRule]:
-    """Checks the options, and gives the rule after so many steps."""
+) -> Callable[..., Any]:
+    """Checks the options. The result makes a `kind` of `AdamRule`, after `count` steps."""
     b1, b2, eps, eps_root = map(checks.unwrapped, (b1, b2, eps, eps_root))
     checks.beta("b1", b1)
     checks.beta("b2", b2)
@@ -42,10 +45,10 @@ def adam_rule(
     checks.non_negative("eps_root", eps_root)
     betas, weights = (b1, b2), [1 - b1 if grad_averaging else 1.0, 1 - b2]
 
-    def after(count: Array) -> AdamRule:
+    def after(count: Array, kind: type[AdamRule] = AdamRule, **more: Any) -> AdamRule:
         powers = (jnp.asarray(b, float) ** optax.safe_increment(count).astype(float) for b in betas)
         corrections = [1 / (1 - x) for x in powers] if bias_correction else [1.0, 1.0]
-        return AdamRule(b1, b2, eps, eps_root, weights, corrections)
+        return kind(b1, b2, eps, eps_root, weights, corrections, **more)
 
     return after
 
@@ -53,7 +56,8 @@ def adam_rule(
 def moments(rule: Callable[[Array], Rule], mask: Any, moment_dtype: Any, key: Any) -> Buffers:
     reason = " In float16 the second moment underflows."
     dtype = checks.dtype("moment_dtype", moment_dtype, ("float32", "bfloat16"), reason)
-    return Buffers(optax.ScaleByAdamState, rule, mask, buffer_codec(dtype), checks.key(key), True)
+    codec, key = buffer_codec(dtype), checks.key(key)
+    return Buffers(optax.ScaleByAdamState, rule, mask, codec, key, seeds_from_one=True)
 
 
 def scale_by_adam(

@@ -53,13 +53,14 @@ class Step(Work):
     rule: Rule
     skip: Array | None
     seeds: dict[str, Array]  # By the field that they round.
+    fields: tuple[str, ...] = static(())  # The names of the buffers.
     limits: TrustLimits = TrustLimits()
     buffer_codec: BufferCodec = static(BufferCodec())
     master_codec: MasterCodec | None = static(None)
 
     def advance(self, leaf: Leaf) -> Leaf:
         rule, x = self._decode(leaf)
-        seeds = [salted(self.seeds[k], leaf.salts[k]) for k in self.seeds if k != "param"]
+        seeds = [salted(self.seeds[k], leaf.salts[k]) for k in self.fields if k in self.seeds]
         pairs = zip(leaf.buffers, self.buffer_codec.encode(rule.advance(x), seeds), strict=True)
         kept = tuple(old_if_skipped(self.skip, old, sharded_like(new, old)) for old, new in pairs)
         return leaf.replace(buffers=kept, previous=leaf.buffers)
@@ -120,14 +121,19 @@ class Buffers(NamedTuple):
     key: Any
     seeds_from_one: bool = False  # How the steps are numbered for stochastic rounding.
 
+    def check(self, tree: Params) -> None:
+        """Refuses leaves that the rule cannot serve."""
+
     def init(self, tree: Params) -> Any:
+        self.check(tree)
         tree.mask(self.mask, "mask")
         buffers = (new_field(tree, self.codec.dtype_for) for _ in self.kind._fields[1:])
         return self.kind(jnp.zeros((), jnp.int32), *buffers)
 
     def read(self, into: Gathered, state: Any) -> Any:
         (tree, leaves, step, _), fields = into, checks.state(state, self.kind)._fields[1:]
-        step.rule, step.buffer_codec = self.rule(state.count), self.codec
+        self.check(tree)
+        step.rule, step.fields, step.buffer_codec = self.rule(state.count), fields, self.codec
         stored = [tree.buffers(getattr(state, x), x, self.codec.dtype_for) for x in fields]
         for name, decays in tree.mask(self.mask, "mask").items():
             leaves[name].buffers = tuple(field[name] for field in stored)
@@ -149,8 +155,13 @@ def new_field(tree: Params, dtype_for: Callable[[Array], np.dtype | None]) -> Tr
     return boxes.for_nnx_optimizer(tree.unflatten(zeros))
 
 
-def drive(*parts: Part, masters: Part | None = None) -> optax.GradientTransformationExtraArgs:
-    """The state is that of the one part, or a tuple for several, inside that of `masters`."""
+def drive(
+    *parts: Part, masters: Part | None = None, codec: MasterCodec | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """The state is that of the one part, or a tuple for several, inside that of `masters`.
+
+    A `codec` that needs no state may stand in for `masters`.
+    """
 
     def nested(states: list[Any], outer: Any) -> Any:
         inner = tuple(states) if parts[1:] else states[0]
@@ -164,7 +175,7 @@ def drive(*parts: Part, masters: Part | None = None) -> optax.GradientTransforma
         if params is None and jax.tree.leaves(updates):
             raise ValueError("`params` is missing. Call `update(grads, state, params)`.")
         tree, skip = Params(params), Skip.of(state)
-        grads, step = tree.gradients(updates), Step(Rule(), skip.flag, {})
+        grads, step = tree.gradients(updates), Step(Rule(), skip.flag, {}, master_codec=codec)
         leaves = {name: Leaf(x, grads.get(name)) for name, x in tree.floats.items()}
         into = Gathered(tree, leaves, step, extra)
         inner = masters.read(into, state).inner_state if masters else state
@@ -179,7 +190,7 @@ def drive(*parts: Part, masters: Part | None = None) -> optax.GradientTransforma
         steps = {name: x.update for name, x in outcome.results.items()}
         for name, leaf in leaves.items():
             skip.done((leaf.residual, leaf.buffers), outcome.results[name][1:])
-            if masters and is_half(leaf.value):
+            if step.master_codec and is_half(leaf.value):
                 skip.done(NO_STEP, steps[name])
         outer = masters and masters.write(tree, state, outcome)
         state = nested([part.write(tree, x, outcome) for part, x in states], outer)

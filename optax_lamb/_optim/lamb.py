@@ -8,24 +8,20 @@ from jax import Array
 
 from optax_lamb._math.formulas import Bounds, Scalar, add_decay, decay_by_rate, scaled_step
 from optax_lamb._optim.adam import AdamRule, adam_rule, moments
-from optax_lamb._optim.driver import Rule, Values, drive
+from optax_lamb._optim.driver import Values, drive
 from optax_lamb._optim.master import Masters
 from optax_lamb._optim.trust import Trust
 from optax_lamb._tree import Params, Tree, checks, is_half, static
 
 
-class LambRule(Rule):
-    adam: AdamRule
+class LambRule(AdamRule):
     rate: Scalar
     decoupled: bool = static(False)
 
-    def advance(self, x: Values) -> tuple[Array, ...]:
-        return self.adam.advance(x)
-
     def terms(self, x: Values) -> tuple[Array, Array]:
         if self.decoupled:
-            return decay_by_rate(x.weight, x.weight, self.rate, self.decay), self.adam.step(x)
-        return x.weight, add_decay(self.adam.step(x), x.weight, self.decay)
+            return decay_by_rate(x.weight, x.weight, self.rate, self.decay), self.direction(x)
+        return x.weight, add_decay(self.direction(x), x.weight, self.decay)
 
     def step(self, x: Values, ratio: Scalar) -> Array:
         step = scaled_step(self.terms(x)[1], ratio, self.rate)
@@ -114,7 +110,7 @@ def lamb(
 
     def rule(count: Array) -> LambRule:
         rate, decay = checks.scheduled(rate_or_sign, weight_decay, count)
-        return LambRule(adam(count), rate, bool(decoupled_decay), decay=decay)
+        return adam(count, LambRule, rate=rate, decay=decay, decoupled=bool(decoupled_decay))
 
     limits = checks.trust_limits(weight_norm_bounds, ratio_bounds)
     trust = Trust(limits, layer_axes, axis_name, trust_mask, "trust_mask", always_adapt)

@@ -8,8 +8,8 @@ from jax import Array
 
 from optax_lamb._math.formulas import Scalar, add_decay, fp16_multiply_add, to_fp16
 from optax_lamb._optim.driver import Buffers, Rule, Values, drive
-from optax_lamb._optim.master import Masters, MasterWeightsState
-from optax_lamb._store import RoundedSteps, buffer_codec
+from optax_lamb._optim.master import Masters
+from optax_lamb._store import BufferCodec, RoundedSteps, buffer_codec
 from optax_lamb._tree import Params, Tree, checks, dtype_of, static
 
 
@@ -129,31 +129,19 @@ def momentum_sgd(
 
     if fp32_update:
         dtype = checks.dtype("momentum_dtype", momentum_dtype, ("float32", "bfloat16", "float16"))
-    else:
-        if master_weights is not None:
-            raise ValueError("`fp32_update=False` keeps no master. Pass `master_weights=None`.")
-        reason, dtype = " `fp32_update=False` works in float16.", jnp.dtype(jnp.float16)
-        checks.dtype("momentum_dtype", momentum_dtype, ("float16",), reason)
-        checks.dtype("update_dtype", update_dtype, ("float16", "float32"), reason)
-    masters = Masters(master_weights, update_dtype, key, "master_weights")
-    if not fp32_update:
-        masters.codec = RoundedSteps(masters.codec.update_dtype)
-    codec = buffer_codec(dtype, stochastic=master_weights is not None)
-    tx = drive(Buffers(MomentumSgdState, rule, mask, codec, key), masters=masters)
-    return tx if fp32_update else _fp16_only(tx)
+        masters = Masters(master_weights, update_dtype, key, "master_weights")
+        codec = buffer_codec(dtype, stochastic=master_weights is not None)
+        return drive(Buffers(MomentumSgdState, rule, mask, codec, key), masters=masters)
+    if master_weights is not None:
+        raise ValueError("`fp32_update=False` keeps no master. Pass `master_weights=None`.")
+    reason = " `fp32_update=False` works in float16."
+    checks.dtype("momentum_dtype", momentum_dtype, ("float16",), reason)
+    steps = RoundedSteps(checks.dtype("update_dtype", update_dtype, ("float16", "float32"), reason))
+    codec = BufferCodec(jnp.dtype(jnp.float16))
+    return drive(_Fp16Buffers(MomentumSgdState, rule, mask, codec, checks.key(key)), codec=steps)
 
 
-def _fp16_only(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """Refuses other dtypes, and leaves the empty `MasterWeightsState` out of the state."""
-
-    def checked(params: Tree) -> Tree:
-        for name, leaf in Params(params).floats.items():
+class _Fp16Buffers(Buffers):
+    def check(self, tree: Params) -> None:
+        for name, leaf in tree.floats.items():
             checks.fp16_only(f"leaf '{name}'", dtype_of(leaf))
-        return params
-
-    def update(updates: Tree, state: Any, params: Tree = None, **_: Any) -> tuple[Tree, Any]:
-        outer = MasterWeightsState(None, checks.state(state, MomentumSgdState).count, state)
-        updates, outer = tx.update(updates, outer, checked(params))
-        return updates, outer.inner_state
-
-    return optax.GradientTransformationExtraArgs(lambda x: tx.init(checked(x)).inner_state, update)
