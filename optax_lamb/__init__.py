@@ -6,12 +6,15 @@ from optax_lamb import ops
 from optax_lamb._backend.norms import tree_norms
 from optax_lamb._optim.adam import scale_by_adam
 from optax_lamb._optim.clipping import rescale_and_clip
+from optax_lamb._optim.convert import convert_state
 from optax_lamb._optim.lamb import lamb
 from optax_lamb._optim.loss_scaling import LossScaleState, with_loss_scaling
 from optax_lamb._optim.master import MasterWeightsState, with_master_weights
-from optax_lamb._optim.readers import loss_scale, master_params, trust_ratios
+from optax_lamb._optim.precision import check_precision
+from optax_lamb._optim.readers import loss_scale, trust_ratios
 from optax_lamb._optim.sgd import MomentumSgdState, momentum_sgd
 from optax_lamb._optim.trust import TrustRatioState, scale_by_trust_ratio
+from optax_lamb._optim.weights import master_params, set_master_params
 from optax_lamb._tree.masks import exclude_by_name
 
 __all__ = [
@@ -19,6 +22,8 @@ __all__ = [
     "MasterWeightsState",
     "MomentumSgdState",
     "TrustRatioState",
+    "check_precision",
+    "convert_state",
     "exclude_by_name",
     "lamb",
     "loss_scale",
@@ -28,6 +33,7 @@ __all__ = [
     "rescale_and_clip",
     "scale_by_adam",
     "scale_by_trust_ratio",
+    "set_master_params",
     "tree_norms",
     "trust_ratios",
     "with_loss_scaling",

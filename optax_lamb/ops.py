@@ -15,8 +15,8 @@ from optax_lamb._backend.shared import long_sum
 from optax_lamb._math import formulas
 from optax_lamb._math.rounding import HALF_DTYPES, narrow, wide_dtype
 from optax_lamb._optim.adam import adam_rule
-from optax_lamb._optim.driver import Values
 from optax_lamb._optim.lamb import LambRule
+from optax_lamb._optim.rule import Values
 from optax_lamb._optim.sgd import momentum_rule
 from optax_lamb._tree import checks, dtype_of
 from optax_lamb._tree.leaf import is_trainable

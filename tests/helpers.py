@@ -113,3 +113,12 @@ def assert_same_bits(actual, wanted):
         assert a.tobytes() == b.tobytes(), (path, f"{np.sum(a != b)} of {a.size} differ")
 
     jax.tree.map_with_path(check, actual, wanted)
+
+
+def relative_distance(actual, wanted, start):
+    """How far `actual` is from `wanted`, as a share of that one's move from `start`."""
+    a, b, origin = (
+        np.concatenate([np.ravel(x).astype(float) for x in jax.tree.leaves(tree)])
+        for tree in (actual, wanted, start)
+    )
+    return np.linalg.norm(a - b) / np.linalg.norm(b - origin)

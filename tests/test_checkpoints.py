@@ -140,14 +140,6 @@ def test_restoring_onto_another_mesh(tmp_path):
     assert_close(masters(found), masters(run(tx, params, grads)))
 
 
-def test_continuing_from_optax_lamb():
-    params, grads = random_tree(0), gradients(6)
-    theirs, ours = (f(checkpoint_cases.RATE, weight_decay=0.1) for f in (optax.lamb, ol.lamb))
-    middle, old = run(theirs, params, grads[:3])
-    state = optax.tree.set(ours.init(middle), **old[0]._asdict())
-    assert_close(run(ours, middle, grads[3:], state)[0], run(theirs, params, grads)[0])
-
-
 def test_a_released_pickle_finds_its_classes():
     """A pickle names the module of each class. This one holds all four, after one step."""
     both = optax.partition({"a": ol.lamb(0.1), "b": ol.momentum_sgd(0.1)}, {"a": "a", "b": "b"})

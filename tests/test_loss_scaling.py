@@ -68,6 +68,18 @@ def test_the_scale_grows_and_backs_off_within_its_bounds():
     assert scales == [4, 12, 12, 3, 3, 9, 9, 20, 5, 2, 2, 2]
 
 
+def test_with_hysteresis_every_bad_step_is_skipped_but_a_lone_one_keeps_the_scale():
+    tx = ol.with_loss_scaling(optax.sgd(1.0), initial_scale=16, hysteresis=3)
+    state, scales = tx.init(jnp.ones(1)), []
+    for grad in [np.inf, np.inf, 16, *[np.nan] * 4, 4, np.inf]:
+        updates, state = tx.update(jnp.float32([grad]), state)
+        assert updates == (-1 if np.isfinite(grad) else 0)
+        scales.append(float(state.scale))
+    assert scales == [16, 16, 16, 16, 16, 8, 4, 4, 4]
+    with pytest.raises(ValueError, match="`hysteresis`"):
+        ol.with_loss_scaling(optax.sgd(1.0), hysteresis=0)
+
+
 def test_a_fixed_scale_still_skips():
     tx = ol.with_loss_scaling(optax.sgd(1.0), initial_scale=4, growth_interval=None)
     after, state = run(tx, jnp.ones(1), [jnp.float32([x]) for x in (1, np.inf, 1)])

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from optax_lamb._math.rounding import HALF_DTYPES, pass_gradient, round_nearest, widen
 from optax_lamb._tree.checks import is_traced
+from optax_lamb._tree.leaf import on_device
 
 # The same arrays, but XLA can neither fold them nor tell that they equal others.
 opaque = lax.optimization_barrier
@@ -24,9 +25,7 @@ def can_hold_master(residual: Array | None) -> bool:
 
 def zeros_like(leaf: Any, dtype: Any) -> Array:
     """Zeros that are sharded like `leaf`, also under `jit` with automatic mesh axes."""
-    if isinstance(leaf, jax.Array) and jax.typeof(leaf).memory_space == jax.memory.Space.Host:
-        leaf = jax.device_put(leaf, jax.memory.Space.Device)
-    if not is_traced(leaf):
+    if not is_traced(leaf := on_device(leaf)):
         return jnp.zeros_like(leaf, dtype)
     # Sharding spreads only along data flow. XLA folds this select later.
     return jnp.where(False, leaf.astype(dtype), jnp.zeros_like(leaf, dtype))

@@ -8,7 +8,8 @@ import optax
 from jax import Array
 
 from optax_lamb._math.formulas import Scalar, square
-from optax_lamb._optim.driver import Buffers, Rule, Values, drive
+from optax_lamb._optim.driver import Buffers, drive
+from optax_lamb._optim.rule import Rule, Values
 from optax_lamb._store import buffer_codec
 from optax_lamb._tree import Tree, checks
 

@@ -8,8 +8,9 @@ from jax import Array
 
 from optax_lamb._math.formulas import Bounds, Scalar, add_decay, decay_by_rate, scaled_step
 from optax_lamb._optim.adam import AdamRule, adam_rule, moments
-from optax_lamb._optim.driver import Values, drive
+from optax_lamb._optim.driver import drive
 from optax_lamb._optim.master import Masters
+from optax_lamb._optim.rule import Values
 from optax_lamb._optim.trust import Trust
 from optax_lamb._tree import Params, Tree, checks, is_half, static
 

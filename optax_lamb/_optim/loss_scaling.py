@@ -58,11 +58,13 @@ def with_loss_scaling(
     min_scale: Any = 1.0,
     max_scale: Any = 2.0**24,
     axis_name: Any = None,
+    hysteresis: Any = 1,
 ) -> optax.GradientTransformationExtraArgs:
     """Loss scaling for any optimizer. Multiply the loss by `loss_scale(state)`; then each step:
 
         grad = float32(grad) / scale
-        if any element is inf or NaN: skip the step, and scale *= backoff_factor
+        if any element is inf or NaN: skip the step, and from the hysteresis-th such step in a
+            row, scale *= backoff_factor
         else: run `inner`, and after growth_interval such steps in a row, scale *= growth_factor
 
     A skipped step leaves the parameters and all of the inner state as they were. Make this the
@@ -79,6 +81,7 @@ def with_loss_scaling(
         min_scale: The least scale.
         max_scale: The greatest scale.
         axis_name: The axes of `shard_map` or `pmap` whose shards must agree on skipping.
+        hysteresis: A positive integer. Above 1, a lone bad batch leaves the scale as it is.
 
     >>> tx = optax_lamb.with_loss_scaling(optax_lamb.momentum_sgd(0.25))
     >>> params = jnp.ones(1, jnp.float16)
@@ -91,6 +94,7 @@ def with_loss_scaling(
     _check_scales(min_scale=min_scale, initial_scale=initial_scale, max_scale=max_scale)
     checks.scalar("growth_factor", growth_factor, "above 1", lambda x: 1 < x < math.inf)
     checks.scalar("backoff_factor", backoff_factor, "between 0 and 1", lambda x: 0 < x < 1)
+    checks.positive_integer("hysteresis", hysteresis, "")
     if growth_interval is not None:
         checks.positive_integer("growth_interval", growth_interval, ", or None for a fixed scale")
 
@@ -106,7 +110,8 @@ def with_loss_scaling(
         factors = growth_factor, backoff_factor, min_scale, max_scale
         growth, backoff, lowest, highest = formulas.cast_like(state.scale, factors)
         grow = finite_steps >= jnp.asarray(growth_interval, jnp.int32)
-        scale = state.scale * jnp.where(skip, backoff, jnp.where(grow, growth, 1))
+        fall = skip & (state.consecutive_skipped >= jnp.asarray(hysteresis, jnp.int32) - 1)
+        scale = state.scale * jnp.where(fall, backoff, jnp.where(grow, growth, 1))
         return jnp.clip(scale, lowest, highest), jnp.where(grow, 0, finite_steps)
 
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:

@@ -104,12 +104,13 @@ class _Foreign(NamedTuple):
         return state
 
 
-def _allow_missing(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+def _allow_missing(
+    inner: optax.GradientTransformationExtraArgs,
+) -> optax.GradientTransformationExtraArgs:
     """Lets any optimizer take None for a gradient, as this package's do.
 
     It is given zeros instead, and that leaf's update and state are then discarded.
     """
-    inner = optax.with_extra_args_support(inner)
 
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
         treedef: Any = jax.tree.structure(updates, is_leaf=is_absent)
@@ -177,4 +178,18 @@ def with_master_weights(
     (1.0, 0.999755859375)
     """
     masters = Masters(storage, update_dtype, key, "storage")
-    return drive(_Foreign(_allow_missing(inner)), masters=masters)
+    inner = optax.with_extra_args_support(inner)
+
+    def on_fast(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
+        return inner.update(updates.fast, state, params, **extra)
+
+    both = inner, optax.GradientTransformationExtraArgs(inner.init, on_fast)
+    tx, ahead = (drive(_Foreign(_allow_missing(x)), masters=masters) for x in both)
+
+    def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
+        pair = optax.LookaheadParams  # It has gradients for one half, and updates for both.
+        if isinstance(params, pair) and not isinstance(updates, pair):
+            return ahead.update(pair(updates, updates), state, params, **extra)
+        return tx.update(updates, state, params, **extra)
+
+    return optax.GradientTransformationExtraArgs(tx.init, update)

@@ -1,5 +1,8 @@
 """Momentum SGD."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -7,10 +10,14 @@ import optax
 from jax import Array
 
 from optax_lamb._math.formulas import Scalar, add_decay, fp16_multiply_add, to_fp16
-from optax_lamb._optim.driver import Buffers, Rule, Values, drive
+from optax_lamb._optim.driver import Buffers, drive
 from optax_lamb._optim.master import Masters
+from optax_lamb._optim.rule import Rule, Values
 from optax_lamb._store import BufferCodec, RoundedSteps, buffer_codec
 from optax_lamb._tree import Params, Tree, checks, dtype_of, static
+from optax_lamb._tree.paths import Path
+
+_RULES: ContextVar[dict[Path, Any] | None] = ContextVar("rules", default=None)
 
 
 class MomentumRule(Rule):
@@ -131,17 +138,35 @@ def momentum_sgd(
         dtype = checks.dtype("momentum_dtype", momentum_dtype, ("float32", "bfloat16", "float16"))
         masters = Masters(master_weights, update_dtype, key, "master_weights")
         codec = buffer_codec(dtype, stochastic=master_weights is not None)
-        return drive(Buffers(MomentumSgdState, rule, mask, codec, key), masters=masters)
+        return drive(_Trace(MomentumSgdState, rule, mask, codec, key), masters=masters)
     if master_weights is not None:
         raise ValueError("`fp32_update=False` keeps no master. Pass `master_weights=None`.")
     reason = " `fp32_update=False` works in float16."
     checks.dtype("momentum_dtype", momentum_dtype, ("float16",), reason)
     steps = RoundedSteps(checks.dtype("update_dtype", update_dtype, ("float16", "float32"), reason))
     codec = BufferCodec(jnp.dtype(jnp.float16))
-    return drive(_Fp16Buffers(MomentumSgdState, rule, mask, codec, checks.key(key)), codec=steps)
+    return drive(_Fp16Trace(MomentumSgdState, rule, mask, codec, checks.key(key)), codec=steps)
 
 
-class _Fp16Buffers(Buffers):
+class _Trace(Buffers):
+    def init(self, tree: Params) -> Any:
+        if (rules := _RULES.get()) is not None:
+            rules.update(dict.fromkeys(tree.paths.values(), self.rule))
+        return super().init(tree)
+
+
+@contextlib.contextmanager
+def rules_by_leaf() -> Iterator[dict[Path, Any]]:
+    """Collects the rule of each `momentum_sgd` whose `init` runs, however it is wrapped."""
+    rules: dict[Path, Any] = {}
+    token = _RULES.set(rules)
+    try:
+        yield rules
+    finally:
+        _RULES.reset(token)
+
+
+class _Fp16Trace(_Trace):
     def check(self, tree: Params) -> None:
         for name, leaf in tree.floats.items():
             checks.fp16_only(f"leaf '{name}'", dtype_of(leaf))

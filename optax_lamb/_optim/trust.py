@@ -42,6 +42,14 @@ def leaf_ids(names: list[str]) -> np.ndarray:
     return np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2)
 
 
+def logged_ratios(logs: list[TrustRatioState], ids: Any) -> tuple[Array, Array]:
+    """The ratios of the leaves with these `ids`, and whether the logs know no other leaf."""
+    known = jnp.concatenate([log.leaf_ids[1:] for log in logs])
+    logged = jnp.concatenate([log.ratios[1:] for log in logs])
+    matches = (ids[:, None] == known[None]).all(axis=-1)
+    return jnp.where(matches, logged[None], 1).prod(axis=1), matches.any(axis=0).all()
+
+
 class Trust(NamedTuple):
     """The `Part` for a `TrustRatioState`."""
 

@@ -1,5 +1,11 @@
 """The ways to store a master or a buffer."""
 
 from optax_lamb._store.buffers import BufferCodec, buffer_codec
-from optax_lamb._store.masters import STORAGES, MasterCodec, RoundedSteps, decode_master
+from optax_lamb._store.masters import (
+    BY_RESIDUAL,
+    STORAGES,
+    MasterCodec,
+    RoundedSteps,
+    decode_master,
+)
 from optax_lamb._store.skipping import NO_STEP, Skip, old_if_skipped

@@ -48,8 +48,8 @@ class Move(NamedTuple):
 class MasterCodec:
     """Keeps no master, and rounds each new weight to nearest.
 
-    Another storage overrides `_update`. One with a residual also defines `_join` and `_split`,
-    which are given the parameter in float32, and the dtype that it is stored in.
+    Another storage overrides `_nearest` or `_update`. One with a residual also defines `_join` and
+    `_split`, which are given the parameter in float32, and the dtype that it is stored in.
     """
 
     update_dtype: np.dtype | None = None
@@ -88,8 +88,17 @@ class MasterCodec:
         old = master if can_hold_master(leaf.residual) else sharded_like(leaf.residual, master)
         return update, sharded_like(old_if_skipped(skip, old, residual), leaf.residual)
 
+    def store(self, master: Array, dtype: np.dtype) -> tuple[Array, Array | None]:
+        """The parameter and the residual that come closest to `master`, outside a step."""
+        param = self._nearest(master, dtype)
+        residual = None if self.residual_dtype is None else self._split(master, param, dtype)
+        return param.astype(dtype), residual
+
+    def _nearest(self, master: Array, dtype: np.dtype) -> Array:
+        return rounding.round_nearest(master, dtype)
+
     def _update(self, move: Move) -> Array:
-        return move.update_to(rounding.round_nearest(move.master, move.dtype))
+        return move.update_to(self._nearest(move.master, move.dtype))
 
 
 class StochasticWeights(MasterCodec):
@@ -120,8 +129,11 @@ class FloatResidual(MasterCodec):
 
     residual_dtype = np.dtype(np.float32)
 
+    def _nearest(self, master: Array, dtype: np.dtype) -> Array:
+        return rounding.round_nearest(_off_zero(master, dtype), dtype)
+
     def _update(self, move: Move) -> Array:
-        end = rounding.round_nearest(_off_zero(move.master, move.dtype), move.dtype)
+        end = self._nearest(move.master, move.dtype)
         update, gap = move.update_to(end), np.uint32(2 ** extra_bits(move.update_dtype))
         # It is shortened if only its own rounding would land it on zero.
         shorter = (update.view(jnp.uint32) - gap).view(jnp.float32)
@@ -147,10 +159,9 @@ class SplitResidual(MasterCodec):
 
     residual_dtype = np.dtype(np.int16)
 
-    def _update(self, move: Move) -> Array:
+    def _nearest(self, master: Array, dtype: np.dtype) -> Array:
         # Ties to even would need 65,537 different residuals, so they go away from zero.
-        master = _off_zero(move.master, move.dtype)
-        return move.update_to(rounding.round_with_noise(master, move.dtype, np.uint32(2**31)))
+        return rounding.round_with_noise(_off_zero(master, dtype), dtype, np.uint32(2**31))
 
     def _join(self, param: Array, residual: Array, dtype: np.dtype) -> Array:
         lift = rounding.subnormal_lift(param, dtype)
@@ -199,4 +210,5 @@ STORAGES: dict[str | None, type[MasterCodec]] = {
     "stochastic": StochasticWeights,
     None: MasterCodec,
 }
+BY_RESIDUAL = {kind.residual_dtype: kind() for kind in STORAGES.values()}
 decode_master = jax.jit(MasterCodec.decode, static_argnums=0)  # Traced once for each shape.

@@ -19,6 +19,28 @@ def read(leaf: Any) -> Any:
     return leaf[...] if isinstance(leaf, jax.Ref) else leaf
 
 
+def refilled(tree: Any, values: list[Any]) -> Any:
+    """`tree` with these leaves, in new variables where its own leaves are variables."""
+
+    def write(leaf: Any, value: Any) -> Any:
+        if is_variable(leaf):
+            return leaf.copy(value)
+        return jax.new_ref(value) if isinstance(leaf, jax.Ref) else value
+
+    leaves, treedef = jax.tree.flatten(tree)
+    return jax.tree.unflatten(treedef, [write(*x) for x in zip(leaves, values, strict=True)])
+
+
+def boxed_like(state: Any, old: Any) -> Any:
+    """`state` in the variables of an `nnx.Optimizer`, if the `old` one was."""
+    kinds = {type(x).__name__ for x in jax.tree.leaves(old, is_leaf=is_variable)}
+    if kinds.isdisjoint({"OptArray", "OptVariable"}):
+        return state
+    from flax.nnx.training.optimizer import to_opt_state
+
+    return to_opt_state(state)
+
+
 def for_nnx_optimizer(buffers: Any) -> Any:
     """Lets NNX take the variables that hold None, for the leaves with no buffer.
 

@@ -81,6 +81,18 @@ def sharded_like(x: Array, model: Any) -> Array:
     return jax.sharding.reshard(x, wanted) if differs else x
 
 
+def on_device(x: Any) -> Any:
+    is_on_host = isinstance(x, Array) and jax.typeof(x).memory_space == jax.memory.Space.Host
+    return jax.device_put(x, jax.memory.Space.Device) if is_on_host else x
+
+
+def placed_like(x: Any, model: Any) -> Array:
+    """`x` on the devices of `model`, and in its kind of memory."""
+    if isinstance(x, jax.core.Tracer) or isinstance(model, jax.core.Tracer):
+        return sharded_like(x, model)
+    return jax.device_put(x, model.sharding) if getattr(model, "committed", False) else x
+
+
 def varying_axes(x: Array) -> frozenset[Any]:
     """The manual mesh axes over which `x` differs."""
     aval = jax.typeof(x)

@@ -79,9 +79,11 @@ class Params:
         finally:
             _USERS_LEAVES.reset(token)
 
-    def gradients(self, updates: Tree, what: str = "gradient") -> dict[str, Array]:
+    def gradients(
+        self, updates: Tree, what: str = "gradient", remedy: str = ""
+    ) -> dict[str, Array]:
         """For the floating-point leaves that have one."""
-        remedy = "Differentiate with respect to these parameters."
+        remedy = remedy or "Differentiate with respect to these parameters."
         found = self._line_up(with_paths(updates), what, remedy)
         grads = {name: found[name] for name in self.floats if name in found}
         for name, grad in grads.items():
@@ -139,12 +141,16 @@ class Params:
 
     def _spread(self, spec: Any, argument: str, item: Any = None) -> dict[str, Any]:
         """A value for each floating-point leaf, from a tree, a prefix of it, or a function."""
+
+        def is_one_value(x: Any) -> bool:
+            return item is not None and type(x) is tuple and all(isinstance(y, item) for y in x)
+
         if callable(spec) and all(map(callable, jax.tree.leaves(spec))):  # Modules are callable.
             users = _USERS_LEAVES.get() or {}
             own = ((name, x, users.get(self.paths[name], x)) for name, x in self.leaves.items())
             shown = {name: y if np.shape(x) == np.shape(y) else x for name, x, y in own}
             spec = spec(self.unflatten(shown))
-        given = dict(with_paths(spec, item)) if self.paths else {}
+        given = dict(with_paths(spec, is_one_value)) if self.paths else {}
         remedy = "Give it the structure of the parameters or of a prefix of them."
         known = {x for path in (*self.paths.values(), *self._absent) for x in _prefixes(path)}
         for path in given:

@@ -1,7 +1,7 @@
 """The paths and names of leaves, by which trees of different structure are matched."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,18 +17,13 @@ def is_absent(x: Any) -> bool:
     return x is None or isinstance(x, optax.MaskedNode)
 
 
-def with_paths(tree: Tree, item: Any = None) -> list[tuple[Path, Any]]:
+def with_paths(tree: Tree, is_whole: Callable[[Any], bool] = is_absent) -> list[tuple[Path, Any]]:
     """Every leaf with its path, absent leaves (None and `optax.MaskedNode`) included.
 
-    A tuple of `item`s is one leaf. Flax boxes parameters in `init` but not always in `update`. A
-    box is a node whose only child is `.value`, so leaving that key out gives one path both times.
+    Flax boxes parameters in `init` but not always in `update`. A box is a node whose only child is
+    `.value`, so leaving that key out gives one path both times.
     """
-
-    def is_leaf(x: Any) -> bool:
-        is_tuple = item is not None and type(x) is tuple
-        return is_absent(x) or (is_tuple and all(isinstance(y, item) for y in x))
-
-    pairs = jax.tree.leaves_with_path(tree, is_leaf=is_leaf)
+    pairs = jax.tree.leaves_with_path(tree, is_leaf=lambda x: is_absent(x) or is_whole(x))
     below = collections.Counter(path[:depth] for path, _ in pairs for depth in range(len(path)))
     box = (jax.tree_util.GetAttrKey("value"),)
 

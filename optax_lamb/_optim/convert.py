@@ -1,0 +1,201 @@
+"""Carrying a run over to another optimizer's state."""
+
+import collections
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from optax_lamb._math.rounding import narrow, widen
+from optax_lamb._optim.master import MasterWeightsState
+from optax_lamb._optim.sgd import MomentumSgdState, rules_by_leaf
+from optax_lamb._optim.states import Slot, find, slots
+from optax_lamb._optim.trust import TrustRatioState, logged_ratios
+from optax_lamb._optim.weights import half_leaves, is_residual, master_of
+from optax_lamb._store import BY_RESIDUAL
+from optax_lamb._tree import Leaf, Params, Tree, boxes, checks, dtype_of
+from optax_lamb._tree.leaf import is_trainable, on_device, placed_like
+
+_OPTIMIZERS = (optax.ScaleByAdamState, MomentumSgdState, optax.TraceState)
+_INJECTED = (optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState)
+_OURS = (MasterWeightsState, MomentumSgdState)
+_REMEDY = "Give `tx` the same parts and leaves as the old optimizer, or start afresh with `init`."
+Slots = list[tuple[Slot, Any]]
+
+
+def convert_state(state: Any, params: Tree, tx: Any) -> tuple[Tree, Any]:
+    """Carries a run over to the optimizer `tx`, and returns the new `(params, state)`.
+
+    `state` may be in any storage, or from `optax.lamb`, `optax.adamw` or `optax.sgd`, inside any
+    wrappers. Counts, moments, masters, the wrappers' states and shardings come along, rounded to
+    nearest if `tx` stores fewer bits. A wrapper that only `tx` has starts afresh. Anything that
+    `tx` has no place for is an error, and so is a moment that `state` lacks.
+
+    A state does not record its options, so give `tx` the same betas and rates as before.
+
+    >>> params = grads = jnp.ones(2, jnp.bfloat16)
+    >>> old = optax.lamb(1e-3)
+    >>> _, state = old.update(grads, old.init(params), params)
+    >>> params, state = optax_lamb.convert_state(state, params, optax_lamb.lamb(1e-3))
+    >>> int(optax.tree.get(state, "count")), optax.tree.get(state, "mu").dtype.name
+    (1, 'float32')
+    """
+    if not hasattr(tx, "init"):
+        raise TypeError(f"`tx` must be the new optimizer itself; got a {type(tx).__name__}.")
+    tree, half = Params(params), half_leaves(state, params)
+    floats = {name: on_device(x) for name, x in tree.floats.items()}
+
+    def init(floats: dict[str, Array]) -> Any:
+        return tx.init(tree.unflatten(tree.leaves | floats))
+
+    with rules_by_leaf() as rules:
+        target = jax.eval_shape(init, floats)
+    wanted, old = slots(target, params), slots(state, params)
+    if rules and _is_of_optax_sgd(state):
+        old = [(_as_momentum(slot), x) for slot, x in old]
+    else:
+        rules = {}
+    sources = _match(old, wanted, has_masters=bool(find(target, _OURS)))
+
+    # Only what is new is made: XLA drops the rest of `init`.
+    new = [i for i, (slot, _) in enumerate(wanted) if i not in sources and not is_residual(slot)]
+    pick = jax.jit(lambda x: {i: y for i, y in enumerate(jax.tree.leaves(init(x))) if i in new})
+    values, logs = pick(floats), find(state, TrustRatioState)
+    count = jnp.zeros((), jnp.int32)
+    for i, (slot, like) in enumerate(wanted):
+        if i in sources:
+            is_scaled = slot.field == "trace" and slot.path in rules
+            factor = _rate_in_trace(rules[slot.path](count), target) if is_scaled else None
+            values[i] = placed_like(_cast(on_device(sources[i]), factor, like.dtype), sources[i])
+        if slot.field == "count":  # It comes just before its trace.
+            count = on_device(values[i])
+        if logs and slot.kind is TrustRatioState and slot.field == "ratios":
+            values[i] = logged_ratios(jax.tree.map(on_device, logs), values[i + 1])[0]
+
+    places = {slot.path: i for i, (slot, _) in enumerate(wanted) if is_residual(slot)}
+    neighbours = {(slot.path, np.shape(x)): x for slot, x in old[::-1]}
+    leaves = {tree.paths[name]: x for name, x in tree.leaves.items()}
+    if stray := [wanted[i][0] for path, i in places.items() if path not in half]:
+        raise ValueError(f"`tx` keeps {stray[0]}, which `params` lacks. Wrap the whole optimizer.")
+    for path, leaf in half.items():
+        dtype = wanted[places[path]][1].dtype if path in places else None
+        param, residual = _recoded(jax.tree.map(on_device, leaf), dtype)
+        leaves[path] = leaf.value if param is None else placed_like(param, leaf.value)
+        if path in places:
+            model = neighbours.get((path, residual.shape), leaf.value)
+            values[places[path]] = placed_like(residual, model)
+    filled = boxes.refilled(target, [values[i] for i in range(len(wanted))])
+    return boxes.refilled(params, list(leaves.values())), boxes.boxed_like(filled, state)
+
+
+def _match(old: Slots, wanted: Slots, has_masters: bool) -> dict[int, Any]:
+    """The old array for each place in `wanted` that has one. Every refusal is made here."""
+    left = {i: slot for i, (slot, _) in enumerate(old) if not _is_remade(slot)}
+    sources: dict[int, Any] = {}
+    for detail in (4, 3):  # First within the same groups, and then across them.
+        queues = collections.defaultdict(list)
+        for i, slot in left.items():
+            if detail == 4 or not _counts_steps(slot):
+                queues[slot[:detail]].append(i)
+        for at, (slot, _) in enumerate(wanted):
+            queue = queues[slot[:detail]]
+            if at not in sources and queue and (detail == 4 or len(queue) == 1):
+                sources[at] = old[queue[0]][1]
+                del left[queue.pop(0)]
+
+    if not has_masters:
+        left |= {i: slot for i, (slot, _) in enumerate(old) if is_residual(slot)}
+    counts = [(slot, x) for slot, x in old if _counts_steps(slot)]
+    for slot in left.values():
+        if _counts_steps(slot):
+            _common_count(counts)
+        elif slot.kind is not TrustRatioState and slot.field != "rounding_step":
+            raise ValueError(f"`tx` has no place for the state's {slot}. {_REMEDY}")
+    for at, (slot, like) in enumerate(wanted):
+        if at in sources:
+            x = sources[at]
+            if (np.shape(x), _family(x)) == (like.shape, _family(like)):
+                continue
+            if slot.kind is not TrustRatioState:
+                raise ValueError(
+                    f"The state's {slot} is {dtype_of(x)}{list(np.shape(x))}, but `tx` keeps "
+                    f"{like.dtype}{list(like.shape)}. {_REMEDY}"
+                )
+            del sources[at]
+        elif counts and (_counts_steps(slot) or slot.field == "rounding_step"):
+            sources[at] = _common_count(counts) if _counts_steps(slot) else counts[0][1]
+        elif slot.kind in _OPTIMIZERS and slot.field != "count":
+            raise ValueError(f"The state lacks {slot}, which `tx` needs. {_REMEDY}")
+    return sources
+
+
+def _is_remade(slot: Slot) -> bool:
+    return is_residual(slot) or (slot.kind is TrustRatioState and slot.field != "layer_ratios")
+
+
+def _counts_steps(slot: Slot) -> bool:
+    """Optax counts steps once for the moments and once for each schedule."""
+    return slot.field == "count" and (
+        slot.kind in _OPTIMIZERS + _INJECTED or not slot.kind._fields[1:]
+    )
+
+
+def _common_count(counts: Slots) -> Any:
+    (first, count), *others = counts
+    for slot, other in others:
+        if not checks.is_traced(count) and not checks.is_traced(other) and int(other) != int(count):
+            raise ValueError(
+                f"The state's {first} is {count}, but its {slot} is {other}, and `tx` does not "
+                f"keep them apart. {_REMEDY}"
+            )
+    return count
+
+
+def _family(x: Any) -> Any:
+    return jnp.issubdtype(dtype_of(x), jnp.complexfloating) if is_trainable(x) else str(dtype_of(x))
+
+
+def _is_of_optax_sgd(state: Any) -> bool:
+    """Whether a rate follows each trace, and nothing else. In `optax.lars` the rate comes first."""
+
+    def is_sgd(x: Any) -> bool:
+        rates = optax.EmptyState, optax.ScaleByScheduleState
+        is_pair = type(x) is tuple and len(x) == 2
+        return is_pair and isinstance(x[0], optax.TraceState) and isinstance(x[1], rates)
+
+    found = [x for x in jax.tree.leaves(state, is_leaf=is_sgd) if is_sgd(x)]
+    return 0 < len(found) == len(find(state, optax.TraceState))
+
+
+def _as_momentum(slot: Slot) -> Slot:
+    return slot._replace(kind=MomentumSgdState) if slot.kind is optax.TraceState else slot
+
+
+def _rate_in_trace(rule: Any, target: Any) -> Any:
+    """Optax's trace leaves the rate out. With the next step's rate in, that step is the same."""
+    if rule.lr_in_momentum and find(target, _INJECTED):
+        raise ValueError(
+            "An injected rate cannot be put into the trace of `optax.sgd`. Give `momentum_sgd` "
+            "`lr_in_momentum=False`, which is Optax's rule."
+        )
+    return rule.rate if rule.lr_in_momentum else None
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _cast(x: Array, factor: Any, dtype: Any) -> Array:
+    if not is_trainable(x):
+        return x
+    return narrow(widen(x) if factor is None else widen(x) * factor, dtype)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _recoded(leaf: Leaf, dtype: Any) -> tuple[Array | None, Any]:
+    """The new parameter, or None if it stays, and a residual of `dtype`."""
+    if dtype_of(leaf.residual) is dtype:
+        return None, leaf.residual
+    param, residual = BY_RESIDUAL[dtype].store(master_of(leaf), leaf.value.dtype)
+    return None if leaf.residual is None else param, residual

@@ -1,0 +1,117 @@
+"""Judging by its numbers whether a stack of transforms loses steps."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from optax_lamb._math.rounding import wide_dtype
+from optax_lamb._optim.rehearsal import Rehearsal, stand_ins
+from optax_lamb._optim.states import slots
+from optax_lamb._optim.weights import half_leaves
+from optax_lamb._tree import Params, Tree, dtype_of, is_half
+
+_ROUNDS, _STEPS = 16, 64  # Each round starts from new weights, so that no rate blows them up.
+_WEIGHTS, _GRADS = (-14, 1), (-12, 0)  # Powers of two. At any usual rate, some steps are small.
+_SMALL = 16  # A move over fewer gaps between 16-bit values than this is judged.
+_BIAS = 0.05  # The share of their length by which such moves may be off.
+_SIGMAS = 5.5  # Unbiased rounding strays further than this once in millions of trials.
+_REMEDY = """Wrap the whole chain, with any storage but None:
+
+    tx = optax_lamb.with_master_weights(optax.chain(...))  # Every transform goes inside.
+    tx = optax_lamb.with_loss_scaling(tx)  # For float16 only, and outermost."""
+
+
+def check_precision(tx: Any, params: Tree, **extra_args: Any) -> None:
+    """Raises a `ValueError` if the optimizer `tx` would lose steps of half-precision leaves.
+
+    It takes about 1,000 steps on small stand-ins with the names, dtypes and ranks of `params`,
+    once in those dtypes and once in float32, and compares the moves. It cannot see a transform that
+    only acts later, or rehearse one that calls your model, as a line search does.
+
+    Args:
+        tx: The whole optimizer, with every wrapper.
+        params: The parameters or their shapes. Their values are never read.
+        extra_args: Given to every `update`, such as `value=1.0` for `reduce_on_plateau`.
+
+    >>> params = {"w": jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)}
+    >>> optax_lamb.check_precision(optax.lamb(1e-3), params)  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    ValueError: Leaf 'w' loses steps in bfloat16...
+    """
+    if not hasattr(tx, "init"):
+        raise TypeError(f"`tx` must be an optimizer; got a {type(tx).__name__}. Pass `tx, params`.")
+    tree = Params(params)
+    half = {name: dtype_of(x) for name, x in tree.floats.items() if is_half(x)}
+    if not half:
+        return
+    weights, grads = stand_ins(tree, 0, *_WEIGHTS), stand_ins(tree, 1, *_GRADS)
+    wide = {name: x.astype(wide_dtype(x.dtype)) for name, x in weights.items()}
+    runs = [Rehearsal(tx, tree, x, grads, extra_args) for x in (weights, wide)]
+    try:
+        half_leaves(runs[0].state, runs[0].params)
+    except ValueError:
+        raise ValueError(
+            "A wrapper such as `optax.lookahead` or `optax.flatten` gives the optimizer other "
+            f"parameters than yours, so yours have no masters. {_REMEDY}"
+        ) from None
+
+    moves = {name: _Moves(dtype) for name, dtype in half.items()}
+    rounds = _ROUNDS if all(weights[name].ndim for name in half) else 4 * _ROUNDS
+    for seed in range(2, 2 + rounds):
+        found, wanted = (run.go_on(weights, _STEPS) for run in runs)
+        starts, weights = weights, stand_ins(tree, seed, *_WEIGHTS)
+        for name, dtype in half.items():
+            moved = moves[name].add(starts[name].astype(np.float32), found[name], wanted[name])
+            if not moved.ndim and 0 < moved < 1:  # One element tells enough only if it just stalls.
+                weights[name] = np.asarray(moved / 4 / float(jnp.finfo(dtype).eps), dtype)
+
+    if faults := [(name, fault) for name, x in moves.items() if (fault := x.fault())]:
+        (name, fault), more = faults[0], f" In all, {len(faults)} leaves do." * (len(faults) > 1)
+        raise ValueError(f"Leaf '{name}' loses steps in {half[name]}: {fault}.{more} {_REMEDY}")
+    if stalled := next(_stalled_buffers(*runs), None):
+        raise ValueError(f"The state's {stalled} has 16 bits, and loses steps. {_REMEDY}")
+
+
+class _Moves:
+    """The small moves of a leaf, and their errors, in gaps between its 16-bit values.
+
+    Moves under half a gap are summed apart, or others that round up could hide their loss.
+    """
+
+    def __init__(self, dtype: Any) -> None:
+        self._info = jnp.finfo(dtype)
+        self._sums = np.zeros((2, 3))  # For each band: length, bias and variance.
+
+    def add(self, start: np.ndarray, found: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+        """Returns how far each element moved in float32."""
+        moved = abs(wanted - start)
+        if abs(wanted).max() < float(self._info.max) / 16:  # Or overflow is no fault of the stack.
+            gap = np.ldexp(float(self._info.eps), np.frexp(start)[1] - 1)
+            forward = np.sign(np.where(moved == 0, found, wanted) - start)  # A stray move is bias.
+            # A few wild errors would pass for noise, and hide the bias of the rest.
+            length, error = moved / gap, np.clip(forward * (found - wanted) / gap, -_SMALL, _SMALL)
+            terms = np.stack([length, error, error**2])
+            for i, band in enumerate([length < 0.5, (length >= 0.5) & (length < _SMALL)]):
+                self._sums[i] += terms[:, band].reshape(3, -1).sum(axis=1)
+        return moved
+
+    def fault(self) -> str | None:
+        for length, bias, variance in self._sums:
+            if np.isnan(bias):
+                return "it turns NaN"
+            if abs(bias) > max(_BIAS * length, _SIGMAS * max(variance, length, 1) ** 0.5):
+                share = f"{abs(bias) / length:.0%}" if abs(bias) < 2 * length else "far"
+                return f"small moves end {share} off those in float32"
+        return None
+
+
+def _stalled_buffers(half: Rehearsal, full: Rehearsal) -> Iterator[str]:
+    """Arrays of the state that took on the parameters' dtype, such as an average of the weights."""
+    wide = dict(slots(full.state, full.params))
+    for slot, x in slots(half.state, half.params):
+        if is_half(x) and x.size > 1 and not is_half(y := wide.get(slot, x)):
+            found, wanted = np.asarray(x, np.float32), np.asarray(y)
+            if np.linalg.norm(found - wanted) > _BIAS * np.linalg.norm(wanted):
+                yield str(slot)

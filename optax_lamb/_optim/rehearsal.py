@@ -1,0 +1,95 @@
+"""Running any optimizer on small stand-ins for the parameters."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optax_lamb._math.rounding import narrow, widen
+from optax_lamb._optim.loss_scaling import LossScaleState
+from optax_lamb._optim.states import find
+from optax_lamb._optim.weights import load_weights, master_params
+from optax_lamb._tree import Params, Tree, dtype_of, is_half
+
+_SIZE = 512  # About this many elements stand in for a leaf.
+Arrays = dict[str, Any]  # By the name of the leaf.
+
+
+def stand_ins(tree: Params, seed: int, lowest: int, highest: int) -> Arrays:
+    """Random values with magnitudes from `2**lowest` to `2**highest`.
+
+    Leaves that are alike get equal values, as the two halves of `optax.lookahead` need.
+    """
+
+    @functools.cache
+    def draw(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        rng, shape = np.random.default_rng(seed), _shrunk(shape)
+        values = rng.choice([-1, 1], shape) * 2 ** rng.uniform(lowest, highest, shape)
+        return np.asarray(values).astype(dtype)
+
+    return {name: draw(np.shape(x), dtype_of(x)) for name, x in tree.floats.items()}
+
+
+def _shrunk(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A short first axis stays, since it may index layers that each have their own rate."""
+    kept = shape[:1] if shape[1:] and 0 < shape[0] <= 128 else ()
+    rest = len(shape) - len(kept)
+    return kept + (max(2, round((_SIZE / np.prod(kept)) ** (1 / max(rest, 1)))),) * rest
+
+
+class Rehearsal:
+    """A run in the dtypes of `weights`, whose gradients never change."""
+
+    def __init__(self, tx: Any, tree: Params, weights: Arrays, grads: Arrays, extra: Any) -> None:
+        self._tree, self._grads = tree, jax.device_put(grads)
+        self.params = tree.unflatten(jax.device_put(weights))
+        state, update = tx.init(self.params), optax.with_extra_args_support(tx).update
+
+        def step(params: Tree, state: Any, grads: Arrays) -> tuple[Tree, Any]:
+            for scaling in find(state, LossScaleState):
+                scale = jnp.minimum(scaling.scale, 2.0**15)  # Any more would overflow float16.
+                grads = {k: narrow(widen(x) * scale, x.dtype) for k, x in grads.items()}
+            given = tree.unflatten({k: x.astype(weights[k].dtype) for k, x in grads.items()})
+            given = given.fast if isinstance(given, optax.LookaheadParams) else given
+            updates, state = update(given, state, params, **extra)
+            return optax.apply_updates(params, updates), state
+
+        bound, (_, after) = _with_axes(step, self.params, state, self._grads)
+        # A loop needs types that stay, but Optax's own state can widen on its first step.
+        state = jax.tree.map(
+            lambda x, y: jnp.asarray(x, y.dtype) if is_half(x) else x, state, after
+        )
+
+        @jax.jit
+        def loop(params: Tree, state: Any, grads: Arrays, steps: int) -> tuple[Tree, Any]:
+            return jax.lax.fori_loop(0, steps, lambda _, x: bound(*x, grads), (params, state))
+
+        # After one large gradient, Adam's steps are as unequal as the gradients are.
+        first = jax.device_put({name: np.sign(x) for name, x in grads.items()})
+        self._loop, (self.params, self.state) = loop, loop(self.params, state, first, 1)
+
+    def go_on(self, weights: Arrays, steps: int) -> Arrays:
+        """The masters after so many more steps, which start from `weights`."""
+        start = load_weights(self.state, self.params, self._tree.unflatten(weights))
+        self.params, self.state = self._loop(*start, self._grads, steps)
+        return jax.device_get(Params(master_params(self.state, self.params)).floats)
+
+
+def _with_axes(step: Callable[..., Any], *args: Any) -> tuple[Callable[..., Any], Any]:
+    """`step` with each `axis_name` that it asks for bound to one shard, and its result's types."""
+    try:
+        return (jitted := jax.jit(step)), jitted.eval_shape(*args)
+    except (NameError, ValueError) as error:
+        if not (unbound := re.search(r"unbound axis name: (\w+)", f"{error} {error.__context__}")):
+            raise
+
+    def bound(*args: Any) -> Any:
+        mapped = jax.vmap(lambda: step(*args), axis_name=unbound[1], axis_size=1)
+        return jax.tree.map(lambda x: x[0], mapped())
+
+    return _with_axes(bound, *args)

@@ -1,0 +1,98 @@
+"""Telling whether a stack loses steps. `test_stacks.py` has Optax's wrappers."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import nnx
+
+import nnx_cases
+import optax_lamb as ol
+from helpers import BF16, F16, F32
+
+
+def shapes(dtype=BF16, **sizes):
+    return {k: jax.ShapeDtypeStruct(x, dtype) for k, x in (sizes or {"w": (10**6, 10**6)}).items()}
+
+
+def average_of_weights(decay):
+    ema = optax.ema(decay)
+
+    def update(updates, state, params):
+        return updates, ema.update(params, state)[1]
+
+    return optax.GradientTransformation(ema.init, update)
+
+
+WARM_UP = optax.warmup_cosine_decay_schedule(0, 1e-4, 10_000, 100_000)
+LOSING = {
+    "optax.lamb": optax.lamb(1e-3),
+    "a warm-up": optax.adamw(WARM_UP),
+    "accumulated": optax.MultiSteps(optax.sgd(1e-3), 8),
+    "no master": ol.lamb(1e-3, master_weights=None),
+    "the rate comes later": optax.chain(ol.lamb(1.0), optax.scale_by_schedule(lambda _: 1e-3)),
+    "an average of the weights": optax.chain(ol.lamb(1e-3), average_of_weights(0.999)),
+}
+SOUND = {
+    "a warm-up": (ol.lamb(WARM_UP), BF16),
+    "stochastic": (ol.lamb(1e-4, master_weights="stochastic", moment_dtype=BF16), BF16),
+    "stochastic fp16": (ol.momentum_sgd(0.1, master_weights="stochastic", momentum_dtype=F16), F16),
+    "split": (ol.with_master_weights(optax.adamw(1e-5), storage="split"), BF16),
+    "scaled": (ol.with_loss_scaling(optax.MultiSteps(ol.lamb(1e-2), 8)), F16),
+    "for shard_map": (ol.lamb(1e-2, axis_name=("data", "model")), BF16),
+    "float32": (optax.lamb(1e-9), F32),
+}
+
+
+@pytest.mark.parametrize("name", LOSING)
+def test_a_losing_stack_gets_the_leaf_and_the_corrected_stack(name):
+    with pytest.raises(
+        ValueError, match=r"(?s)'w'.* loses steps.*with_master_weights\(optax.chain"
+    ):
+        ol.check_precision(LOSING[name], shapes())
+
+
+@pytest.mark.parametrize(
+    "name", ["optax.lamb", "the rate comes later", "an average of the weights"]
+)
+def test_the_corrected_stack_passes(name):
+    assert ol.check_precision(ol.with_master_weights(LOSING[name]), shapes()) is None
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_no_false_alarm(name):
+    tx, dtype = SOUND[name]
+    assert ol.check_precision(tx, shapes(dtype)) is None
+
+
+def test_only_the_losing_leaf_is_named_though_it_is_a_scalar():
+    groups = {"frozen": optax.set_to_zero(), "kept": ol.lamb(1e-3), "lost": optax.adam(1e-4)}
+    params = shapes(frozen=(9, 9), kept=(), lost=()) | {"count": jnp.zeros((), int)}
+    tx = optax.partition(groups, {k: k for k in groups} | {"count": "frozen"})
+    with pytest.raises(ValueError, match=r"^Leaf 'lost' [^.]*\. Wrap"):
+        ol.check_precision(tx, params)
+
+
+def test_nnx_and_equinox_models():
+    model = nnx.state(nnx.eval_shape(nnx_cases.Model))
+    with pytest.raises(ValueError, match="Leaf 'half/bias'"):
+        ol.check_precision(optax.sgd(1e-3), model)
+    model = eqx.nn.MLP(2, 2, 2, 0, dtype=BF16, key=jax.random.key(0))
+    with pytest.raises(ValueError, match="Leaf 'layers/0/"):
+        ol.check_precision(optax.sgd(1e-3), eqx.filter(model, eqx.is_array))
+    ol.check_precision(ol.momentum_sgd(1e-3), model)
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_on_a_mesh(kind):
+    with jax.set_mesh(jax.make_mesh((8,), ("x",), (kind,), devices=jax.devices("cpu"))):
+        params = jax.device_put({"w": jnp.ones((256, 8), BF16)}, jax.P("x"))
+        ol.check_precision(ol.momentum_sgd(1e-3), params)
+        with pytest.raises(ValueError, match="Leaf 'w'"):
+            ol.check_precision(optax.sgd(1e-3), params)
+
+
+def test_swapped_arguments_are_named():
+    with pytest.raises(TypeError, match="Pass `tx, params`"):
+        ol.check_precision(shapes(), ol.lamb(0.1))

@@ -1,0 +1,216 @@
+"""Carrying a run over to another storage, or from Optax."""
+
+import itertools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax.sharding import AxisType, NamedSharding
+
+import nnx_cases
+import optax_lamb as ol
+from helpers import (
+    BF16,
+    F16,
+    F32,
+    STORAGES,
+    assert_close,
+    assert_same_bits,
+    gradients,
+    masters,
+    random_tree,
+    relative_distance,
+    run,
+)
+
+SHAPES = {"kernel": (8, 16)}
+PARAMS, GRADS = random_tree(0, BF16, SHAPES), gradients(8, BF16, SHAPES)
+RATE = optax.linear_schedule(0.01, 0.002, 8)
+MOMENTS = (None, BF16)
+# How closely each storage keeps a master or a moment, as a share of the largest.
+KEPT = {"float32": 0, "split": 0, "stochastic": 2**-8, None: 2**-8}
+MOMENTS_KEPT = {None: 0, BF16: 2**-8}
+
+
+def convert(result, tx):
+    params, state = result
+    return ol.convert_state(state, params, tx)
+
+
+def types(tree):
+    return jax.tree.map(lambda x: (x.shape, x.dtype), tree)
+
+
+@pytest.fixture(scope="module")
+def halfway():
+    return run(ol.lamb(RATE), PARAMS, GRADS[:4])
+
+
+def test_between_every_pair_of_storages(halfway):
+    modes = list(itertools.product(STORAGES, MOMENTS))
+    txs = {mode: ol.lamb(RATE, master_weights=mode[0], moment_dtype=mode[1]) for mode in modes}
+    for first in modes:
+        old = convert(halfway, txs[first])
+        for second in modes:
+            new = convert(old, txs[second])
+            assert types(new) == types((PARAMS, jax.eval_shape(txs[second].init, PARAMS)))
+            assert_close(masters(new), masters(old), KEPT[second[0]])
+            found, wanted = (convert(x, ol.lamb(RATE))[1] for x in (new, halfway))
+            lost = MOMENTS_KEPT[first[1]] + MOMENTS_KEPT[second[1]]
+            assert_close(found.inner_state, wanted.inner_state, lost)
+            assert found.rounding_step == 4
+        assert_same_bits(convert(old, txs[first]), old)
+
+
+def test_the_run_goes_on_in_a_smaller_storage(halfway):
+    tx = ol.lamb(RATE, master_weights="split", moment_dtype=BF16)
+    wanted = masters(run(ol.lamb(RATE), PARAMS, GRADS))
+    params, state = convert(halfway, tx)
+    found, afresh = (masters(run(tx, params, GRADS[4:], x)) for x in (state, None))
+    assert relative_distance(found, wanted, masters(halfway)) < 0.01
+    assert relative_distance(afresh, wanted, masters(halfway)) > 0.5
+
+
+def wrapped(tx):
+    inner = optax.MultiSteps(optax.chain(optax.clip(2.0), tx), 3)
+    return ol.with_loss_scaling(inner, initial_scale=1, growth_interval=3)
+
+
+def injected(factory):
+    return optax.inject_hyperparams(factory, hyperparam_dtype=F32)(RATE)
+
+
+PAIRS = {
+    "lamb": (optax.lamb(RATE, weight_decay=0.1), ol.lamb(RATE, weight_decay=0.1)),
+    "back to lamb": (ol.lamb(RATE), optax.lamb(RATE)),
+    "adamw": (optax.adamw(RATE), ol.with_master_weights(optax.adamw(RATE))),
+    "sgd": (optax.sgd(RATE, 0.9), ol.momentum_sgd(RATE, lr_in_momentum=False)),
+    "sgd, whose trace lacks the rate": (optax.sgd(0.01, 0.9), ol.momentum_sgd(0.01)),
+    "amid an accumulation": (wrapped(optax.lamb(RATE)), wrapped(ol.lamb(RATE))),
+    "injected": (injected(optax.lamb), injected(ol.lamb)),
+    "new wrappers": (
+        optax.lamb(RATE),
+        ol.with_loss_scaling(optax.chain(optax.clip(9.0), ol.lamb(RATE)), initial_scale=1),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_a_run_of_optax_goes_on(name):
+    (old, new), params, grads = PAIRS[name], *optax.tree.cast((PARAMS, GRADS), F32)
+    middle = run(old, params, grads[:4])
+    wanted, _ = run(old, middle[0], grads[4:], middle[1])
+    params, state = convert(middle, new)
+    assert relative_distance(run(new, params, grads[4:], state)[0], wanted, params) < 1e-4
+
+
+def test_groups_keep_their_own_counts():
+    def groups(lamb):
+        late = optax.conditionally_mask(lamb, lambda step: step >= 2)
+        return optax.partition({"now": lamb, "late": late}, {"a": "now", "b": "late"})
+
+    params = {"a": jnp.ones(2), "b": jnp.ones(2)}
+    old = run(groups(optax.lamb(0.1)), params, [params] * 3)
+    states = convert(old, groups(ol.lamb(0.1)))[1].inner_states
+    assert [optax.tree.get(states[k], "count") for k in ("now", "late")] == [3, 1]
+    with pytest.raises(ValueError, match="does not keep them apart"):
+        convert(old, optax.conditionally_mask(ol.lamb(0.1), lambda step: True))
+
+
+def test_caffe2s_mode_gains_a_master():
+    params = optax.tree.cast(PARAMS, F16)
+    old = run(ol.momentum_sgd(0.1, fp32_update=False, master_weights=None), params, [params])
+    new = convert(old, ol.momentum_sgd(0.1))
+    assert_close((masters(new), new[1].inner_state), old, 0)
+
+
+@pytest.mark.parametrize(
+    ("tx", "params", "message"),
+    [
+        (ol.momentum_sgd(0.1), PARAMS, r"no place for .*`ScaleByAdamState.mu` of leaf 'kernel'"),
+        (ol.lamb(0.1), PARAMS | {"new": jnp.ones(2)}, r"lacks `ScaleByAdamState.mu` of leaf 'new'"),
+        (ol.lamb(0.1), {"kernel": PARAMS["kernel"].T}, "'kernel'"),
+        (optax.lamb(0.1), PARAMS, r"no place for .*residual` of leaf 'kernel'"),
+        (ol.lamb, PARAMS, "`tx` must be the new optimizer"),
+    ],
+)
+def test_a_state_that_does_not_fit_is_named_and_stays_usable(halfway, tx, params, message):
+    before = jax.device_get(halfway)
+    with pytest.raises((TypeError, ValueError), match=message):
+        ol.convert_state(halfway[1], params, tx)
+    assert_same_bits(halfway, before)
+
+
+def test_a_loss_scale_is_never_dropped():
+    state = ol.with_loss_scaling(ol.lamb(0.1)).init(PARAMS)
+    with pytest.raises(ValueError, match=r"no place for .*`LossScaleState\.scale`"):
+        ol.convert_state(state, PARAMS, ol.lamb(0.1))
+
+
+def test_the_old_state_outlives_a_donation_of_the_new(halfway):
+    old = jax.tree.map(jnp.copy, halfway)
+    _, state = convert(old, ol.lamb(RATE, master_weights="split"))
+    jax.jit(lambda x: x, donate_argnums=0)(state)
+    assert_same_bits(old, halfway)
+
+
+def test_it_needs_no_memory_beside_the_two_states(monkeypatch):
+    params = {str(i): jnp.ones(2**14, BF16) for i in range(8)}
+    tx, state = ol.lamb(0.1, master_weights="split", moment_dtype=BF16), ol.lamb(0.1).init(params)
+    seen, place = [], ol._optim.convert.placed_like
+
+    def live():
+        return sum(x.nbytes for x in jax.live_arrays() if x.size == 2**14)
+
+    monkeypatch.setattr(
+        ol._optim.convert, "placed_like", lambda *x: seen.append(live()) or place(*x)
+    )
+    before, new = live(), ol.convert_state(state, params, tx)
+    assert 0 < max(seen) - before <= sum(x.nbytes for x in jax.tree.leaves(new))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_shardings_and_host_memory_come_along(kind):
+    mesh = jax.make_mesh((8,), ("x",), (kind,), devices=jax.devices("cpu"))
+    params = jax.device_put(PARAMS, NamedSharding(mesh, jax.P()))
+    on_host = NamedSharding(mesh, jax.P("x"), memory_kind="pinned_host")
+    state = optax.lamb(0.1).init(params)
+    state = jax.tree.map(lambda x: jax.device_put(x, on_host) if x.ndim else x, state)
+    new, state = ol.convert_state(state, params, ol.lamb(0.1))
+    assert [x.sharding for x in jax.tree.leaves(state) if x.size == 128] == [on_host] * 3
+    assert new["kernel"].sharding == params["kernel"].sharding
+
+
+def test_under_jit(halfway):
+    tx = ol.lamb(RATE, master_weights="split", moment_dtype=BF16)
+    assert_same_bits(jax.jit(lambda x: convert(x, tx))(halfway), convert(halfway, tx))
+
+
+def test_an_nnx_optimizer():
+    model, old = nnx_cases.build()
+    nnx_cases.step(model, old)
+    wanted = ol.master_params(old.opt_state, nnx.state(model))
+    tx = ol.lamb(0.01, master_weights="split")
+    new = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    structure = jax.tree.structure(nnx.state(new))
+    params, new.opt_state = ol.convert_state(old.opt_state, nnx.state(model), tx)
+    nnx.update(model, params)
+    assert jax.tree.structure(nnx.state(new)) == structure
+    assert_same_bits(ol.master_params(new.opt_state, nnx.state(model)), wanted)
+    nnx_cases.step(model, new)
+    assert new.opt_state.rounding_step[...] == 2
+
+
+def test_an_equinox_model():
+    model = eqx.nn.MLP(2, 2, 2, 0, dtype=BF16, key=jax.random.key(0))
+    params = eqx.filter(model, eqx.is_inexact_array)
+    _, old = run(optax.lamb(0.1), params, [params])
+    for given in (model, params):
+        new, state = ol.convert_state(old, given, ol.lamb(0.1))
+        assert eqx.tree_equal(new, given)
+        assert_close(jax.tree.leaves(state.inner_state[0]), jax.tree.leaves(old[0]), 0)
+        assert np.shape(state.residual.layers[0].weight) == (2, 2)
