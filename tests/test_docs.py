@@ -18,20 +18,29 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PUBLIC = {name: getattr(optax_lamb, name) for name in optax_lamb.__all__ if name != "ops"}
 PUBLIC |= {f"ops.{name}": getattr(optax_lamb.ops, name) for name in optax_lamb.ops.__all__}
+# What the pages call the stacks that they recommend. None may raise an alarm.
+STACKS = {"tx", "by_hand", "decayed", "injected", "lars", "small", "smallest", "staged"}
 
 
 def code_of(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
+@pytest.mark.filterwarnings("ignore:`exclude_by_name` excludes nothing")
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
-def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+def test_the_code_of_a_page_runs_and_its_stacks_lose_no_steps(page, tmp_path, monkeypatch):
     if page.name == "scaling.md" and jax.device_count() != 8:
         pytest.skip("These recipes are written for eight devices.")
     monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": "__main__"}
+    namespace, stacks = {"__name__": "__main__"}, {}
     for block in code_of(page):
         exec(compile(block, str(page), "exec"), namespace)
+        for name in STACKS & set(namespace):
+            if "params" in namespace:
+                stacks.setdefault(id(namespace[name]), (namespace[name], namespace["params"]))
+    for tx, params in stacks.values():
+        leaves = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jnp.bfloat16), params)
+        optax_lamb.check_precision(tx, leaves)
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -53,10 +62,18 @@ def test_the_reference_lists_every_name_and_argument(name):
     )
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), (page.name, target)
+        links = re.findall(r"\]\((?!http)([^)#]*)#?(.*?)\)", page.read_text(encoding="utf-8"))
+        for name, anchor in links:
+            target = page.parent / (name or page.name)
+            assert target.exists(), (page.name, name)
+            assert not anchor or anchor in anchors(target), (page.name, name, anchor)
 
 
 def test_nothing_else_is_exported_and_no_framework_is_imported():
