@@ -1,7 +1,7 @@
 """How far bf16 runs of the BERT example end from an fp32 `optax.lamb` run.
 
 Run `examples/train_bert.py` first, then this with the same flags. It trains the two `optax.lamb`
-baselines from the same bf16-rounded weights on the same batches.
+baselines from the same float32 weights on the same batches.
 
 It imports the example, so run it with PYTHONPATH=examples.
 """
@@ -39,8 +39,8 @@ def unstacked_lamb(*args: Any, **options: Any) -> optax.GradientTransformation:
 
 def main(argv: list[str] | None = None) -> None:
     args = train_bert.argument_parser().parse_args(argv)
-    config, tokenizer, weights = bert.load(args.model)
-    graph, start = bert.abstract(config)[0], optax.tree.cast(weights, jnp.bfloat16)
+    config, tokenizer, start = bert.load(args.model)
+    graph = bert.abstract(config)[0]
     text = MaskedText(common.read_text(args.text), tokenizer, args.length)
     tx = train_bert.make_optimizer(args, unstacked_lamb)
     step = jax.jit(functools.partial(train_bert.train_step, graph, tx), donate_argnums=(0, 1))

@@ -32,6 +32,7 @@ MODES: dict[str, tuple[Any, Any]] = {
     "optax-fp32": (jnp.float32, optax.lamb),
     "optax-bf16": (jnp.bfloat16, optax.lamb),
 }
+LOSING = ("no-master", "optax-bf16")  # These are here to show what lost steps cost.
 
 
 class Block(nnx.Module):
@@ -114,6 +115,8 @@ def train(
     training, held_out = common.split_rows(tokens, CONTEXT + 1, "characters")
     held_out = held_out[:: 1 + len(held_out) // 512]
     graph, step, params, state = prepare(mode, len(alphabet), steps, seed, rate=rate)
+    if mode not in LOSING:
+        optax_lamb.check_precision(make_optimizer(mode, steps, rate), params)
     evaluate = jax.jit(functools.partial(loss_of, graph))
 
     rng, curve = np.random.default_rng(seed), {0: float(evaluate(params, held_out))}
