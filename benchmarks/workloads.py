@@ -107,6 +107,12 @@ def contenders(tree: str) -> dict[str, Contender]:
     def sgd(**options: Any) -> optax.GradientTransformation:
         return optax_lamb.momentum_sgd(1e-3, **options)
 
+    def own_adamw(**options: Any) -> optax.GradientTransformation:
+        return optax_lamb.adamw(1e-3, weight_decay=0.01, **options)
+
+    def packed(storage: str) -> dict[str, str]:
+        return {"master_weights": storage, "moment_dtype": "packed"}
+
     def accumulated(inner: optax.GradientTransformation) -> optax.GradientTransformation:
         return optax.MultiSteps(inner, 4).gradient_transformation()
 
@@ -125,7 +131,7 @@ def contenders(tree: str) -> dict[str, Contender]:
     return {
         "optax.lamb": Contender(optax.lamb(1e-3, weight_decay=0.01), f32, 40),
         "optax.adamw": Contender(adamw, f32, 28),
-        "adamw-bf16": Contender(optax_lamb.with_master_weights(adamw), bf16, 30),
+        "optax.adamw-wrapped": Contender(optax_lamb.with_master_weights(adamw), bf16, 30),
         "optax.sgd": Contender(optax.sgd(1e-3, 0.9), f32, 20),
         "optax.sgd-bf16": Contender(optax.sgd(1e-3, 0.9), bf16, 10),
         "lamb": Contender(lamb(), f32, 40),
@@ -134,14 +140,27 @@ def contenders(tree: str) -> dict[str, Contender]:
         "lamb-split": Contender(lamb(master_weights="split"), bf16, 38),
         "lamb-no-master": Contender(lamb(master_weights=None), bf16, 32),
         "lamb-4byte": Contender(lamb(master_weights="stochastic", moment_dtype=bf16), bf16, 20),
+        "lamb-split-packed": Contender(lamb(**packed("split")), bf16, 20),
+        "lamb-3byte": Contender(lamb(**packed("split8")), bf16, 17),
+        "lamb-2byte": Contender(lamb(**packed("stochastic")), bf16, 14),
         "lamb-options": Contender(options, f32, 40),
         "lamb-clipped": Contender(optax.chain(clip, lamb()), f32, 44),
         "lamb-fp16-scaled": Contender(optax_lamb.with_loss_scaling(lamb()), f16, 46),
         "lamb-multisteps": Contender(accumulated(lamb()), f32, 40),
         "parts": Contender(optax_lamb.with_master_weights(parts), f32, 40),
+        "adamw": Contender(own_adamw(), f32, 28),
+        "adamw-bf16": Contender(own_adamw(), bf16, 30),
+        "adamw-split": Contender(own_adamw(master_weights="split"), bf16, 26),
+        "adamw-4byte": Contender(
+            own_adamw(master_weights="stochastic", moment_dtype=bf16), bf16, 14
+        ),
+        "adamw-split-packed": Contender(own_adamw(**packed("split")), bf16, 14),
+        "adamw-3byte": Contender(own_adamw(**packed("split8")), bf16, 12),
+        "adamw-2byte": Contender(own_adamw(**packed("stochastic")), bf16, 10),
         "sgd": Contender(sgd(), f32, 20),
         "sgd-bf16": Contender(sgd(), bf16, 22),
         "sgd-split": Contender(sgd(master_weights="split"), bf16, 18),
+        "sgd-split8": Contender(sgd(master_weights="split8"), bf16, 16),
         "sgd-2byte": Contender(sgd(master_weights="stochastic", momentum_dtype=bf16), bf16, 10),
     }
 

@@ -1,10 +1,11 @@
-"""LAMB, float32 master weights and momentum SGD for Optax, right in every precision."""
+"""LAMB, AdamW, float32 master weights and momentum SGD for Optax, right in every precision."""
 
 import sys as _sys
 
 from optax_lamb import ops
 from optax_lamb._backend.norms import tree_norms
-from optax_lamb._optim.adam import scale_by_adam
+from optax_lamb._optim.adam import PackedAdamState, scale_by_adam
+from optax_lamb._optim.adamw import adamw
 from optax_lamb._optim.clipping import rescale_and_clip
 from optax_lamb._optim.convert import convert_state
 from optax_lamb._optim.lamb import lamb
@@ -21,7 +22,9 @@ __all__ = [
     "LossScaleState",
     "MasterWeightsState",
     "MomentumSgdState",
+    "PackedAdamState",
     "TrustRatioState",
+    "adamw",
     "check_precision",
     "convert_state",
     "exclude_by_name",
@@ -41,7 +44,8 @@ __all__ = [
 ]
 
 # A pickle names the module of each class. New ones name this one, and those of format 1 these four.
-for _state in (LossScaleState, MasterWeightsState, MomentumSgdState, TrustRatioState):
-    _state.__module__ = __name__
+for _name in __all__:
+    if _name.endswith("State"):
+        globals()[_name].__module__ = __name__
 for _name in ("_loss_scaling", "_master", "_sgd", "_trust"):
     _sys.modules[f"{__name__}.{_name}"] = _sys.modules[__name__]

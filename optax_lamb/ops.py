@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from optax_lamb._backend.shared import long_sum
 from optax_lamb._math import formulas
 from optax_lamb._math.rounding import HALF_DTYPES, narrow, wide_dtype
-from optax_lamb._optim.adam import adam_rule
+from optax_lamb._optim.adam import Adam
 from optax_lamb._optim.lamb import LambRule
 from optax_lamb._optim.rule import Values
 from optax_lamb._optim.sgd import momentum_rule
@@ -57,8 +57,10 @@ def lamb_phase1(
     checks.positive_integer("step", step, "; the first update is step 1")
     checks.non_negative("weight_decay", weight_decay)
     checks.rescale_and_limit(rescale, max_abs)
-    adam = adam_rule(b1, b2, eps, eps_root, bias_correction, grad_averaging)
-    rule = formulas.cast_like(w, adam(jnp.subtract(step, 1), LambRule, rate=0, decay=weight_decay))
+    adam = Adam(b1, b2, eps, eps_root, bias_correction, grad_averaging)
+    rule = formulas.cast_like(
+        w, adam.rule(jnp.subtract(step, 1), LambRule, rate=0, decay=weight_decay)
+    )
     m, v = rule.advance(Values(w, formulas.rescale_and_limit(g, rescale, max_abs), (m, v)))
     return rule.terms(Values(w, g, (m, v)))[1], narrow(m, dtype_of(mu)), narrow(v, dtype_of(nu))
 

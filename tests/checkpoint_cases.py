@@ -9,11 +9,13 @@ import orbax.checkpoint as ocp
 from flax import serialization
 
 import optax_lamb as ol
-from helpers import F16, F32, OPTIMIZERS, dtype_for, gradients, random_tree, run
+from helpers import BF16, F16, F32, OPTIMIZERS, dtype_for, gradients, random_tree, run
 
 RATE = optax.linear_schedule(0.02, 0.01, 4)
 CASES = {name: factory(RATE) for name, factory in OPTIMIZERS.items()}
 CASES["lamb-layers"] = ol.lamb(RATE, layer_axes={"half": 0, "full": None})
+CASES["own-adamw-mu"] = ol.adamw(RATE, mu_dtype=BF16)
+CASES["fp16-split8"] = ol.adamw(RATE, master_weights="split8", moment_dtype="packed")
 
 
 def inputs(name):

@@ -10,7 +10,7 @@ import optax
 import optax_lamb as ol
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
-STORAGES = ("float32", "split", "stochastic", None)
+STORAGES = ("float32", "split", "split8", "stochastic", None)
 SHAPES = {"kernel": (5, 7), "twin": (5, 7), "bias": (7,), "scalar": ()}
 
 
@@ -30,12 +30,17 @@ def _table():
     table = {}
     for storage in STORAGES:
         small = BF16 if storage == "stochastic" else None
+        packed = "packed" if storage == "split8" else None
         own = {"master_weights": storage, "weight_decay": 0.01}
-        table[f"lamb-{storage}"] = functools.partial(ol.lamb, moment_dtype=small, **own)
+        table[f"lamb-{storage}"] = functools.partial(ol.lamb, moment_dtype=packed or small, **own)
         table[f"sgd-{storage}"] = functools.partial(ol.momentum_sgd, momentum_dtype=small, **own)
         table[f"adamw-{storage}"] = lambda rate, storage=storage: ol.with_master_weights(
             optax.adamw(rate), storage=storage
         )
+    table["own-adamw"] = ol.adamw
+    table["own-adamw-2byte"] = functools.partial(
+        ol.adamw, master_weights="stochastic", moment_dtype="packed"
+    )
     table["sgd-caffe2"] = functools.partial(ol.momentum_sgd, fp32_update=False, master_weights=None)
     table["parts"] = parts
     table["scaled"] = lambda rate: ol.with_loss_scaling(ol.lamb(rate), initial_scale=4.0)
@@ -47,7 +52,7 @@ OPTIMIZERS = _table()
 
 
 def dtype_for(name):
-    return F16 if name in ("sgd-caffe2", "scaled") else BF16
+    return F16 if name in ("sgd-caffe2", "scaled", "fp16-split8") else BF16
 
 
 def random_tree(seed, dtype=F32, shapes=SHAPES, scale=1.0):

@@ -22,6 +22,11 @@ BUDGETS = {
     "lamb-bf16": (41, 44.1, 0.3),
     "lamb-split": (41, 38.1, 1.2),
     "lamb-4byte": (45, 20.1, 0.3),
+    "lamb-3byte": (47, 17.1, 1.2),
+    "lamb-2byte": (47, 14.1, 0.3),
+    "adamw-bf16": (17, 30.1, 0.01),
+    "adamw-3byte": (20, 12.1, 1.2),
+    "adamw-2byte": (19, 10.1, 0.01),
     "lamb-no-master": (41, 32.1, 0.3),
     "lamb-clipped": (68, 44.1, 0.3),
     "lamb-fp16-scaled": (64, 46.1, 0.3),
@@ -42,7 +47,7 @@ def test_on_an_h100(name, h100):
     (kernels, moved, _), found = BUDGETS[name], counts("h100", name)
     assert found["kernels"] <= kernels
     assert CONTENDERS[name].least_bytes <= found["bytes/param"] <= moved
-    assert found["scratch/param"] <= 0.01
+    assert found["scratch/param"] <= (0.04 if name in ("lamb-3byte", "lamb-2byte") else 0.01)
 
 
 @pytest.mark.parametrize("name", BUDGETS)
@@ -55,6 +60,12 @@ def test_odd_vocabularies_convolutions_and_adapters_on_an_h100(shape, h100):
     found = compiled.count_step("h100", workloads.uniform(1, *shape), CONTENDERS["lamb-bf16"])
     assert found["bytes/param"] <= 44.6
     assert found["scratch/param"] <= 0.5
+
+
+def test_a_leaf_with_few_rows_stores_no_part_of_its_packing(h100):
+    found = compiled.count_step("h100", workloads.uniform(1, 512, 512), CONTENDERS["lamb-3byte"])
+    assert found["bytes/param"] <= 17.3
+    assert found["scratch/param"] <= 0.25
 
 
 def test_a_large_leaf_stores_no_part_of_its_stochastic_rounding(h100):

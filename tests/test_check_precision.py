@@ -30,7 +30,7 @@ LOSING = {
     "optax.lamb": optax.lamb(1e-3),
     "a warm-up": optax.adamw(WARM_UP),
     "accumulated": optax.MultiSteps(optax.sgd(1e-3), 8),
-    "no master": ol.lamb(1e-3, master_weights=None),
+    "no master": ol.lamb(1e-3, master_weights=None, moment_dtype="packed"),
     "the rate comes later": optax.chain(ol.lamb(1.0), optax.scale_by_schedule(lambda _: 1e-3)),
     "an average of the weights": optax.chain(ol.lamb(1e-3), average_of_weights(0.999)),
 }
@@ -38,6 +38,8 @@ SOUND = {
     "a warm-up": (ol.lamb(WARM_UP), BF16),
     "stochastic": (ol.lamb(1e-4, master_weights="stochastic", moment_dtype=BF16), BF16),
     "stochastic fp16": (ol.momentum_sgd(0.1, master_weights="stochastic", momentum_dtype=F16), F16),
+    "2 bytes": (ol.lamb(1e-3, master_weights="stochastic", moment_dtype="packed"), BF16),
+    "3 bytes": (ol.adamw(1e-5, master_weights="split8", moment_dtype="packed"), F16),
     "split": (ol.with_master_weights(optax.adamw(1e-5), storage="split"), BF16),
     "scaled": (ol.with_loss_scaling(optax.MultiSteps(ol.lamb(1e-2), 8)), F16),
     "for shard_map": (ol.lamb(1e-2, axis_name=("data", "model")), BF16),

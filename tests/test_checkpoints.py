@@ -106,6 +106,7 @@ def test_the_manual_refuses_a_checkpoint_of_another_mode(tmp_path):
     modes = {
         "master_weights='float32'": {},
         "master_weights='split'": {"master_weights": "split"},
+        "master_weights='split8'": {"master_weights": "split8"},
         "master_weights='stochastic' or None": {"master_weights": "stochastic"},
     }
     params = random_tree(0, BF16)
@@ -138,6 +139,23 @@ def test_restoring_onto_another_mesh(tmp_path):
     assert len(middle[1].residual["kernel"].sharding.device_set) == 2
     found = run(tx, middle[0], put(grads[2:], devices[:2]), middle[1])
     assert_close(masters(found), masters(run(tx, params, grads)))
+
+
+def test_packed_adamw_saved_on_four_devices_resumes_on_one_with_the_same_bits(tmp_path):
+    shapes, devices = {"kernel": (64, 48), "bias": (48,)}, jax.devices("cpu")
+    tx = ol.adamw(0.01, master_weights="split8", moment_dtype="packed")
+    params, grads = jax.device_put(
+        (random_tree(0, BF16, shapes), gradients(6, BF16, shapes)), devices[0]
+    )
+    split = jax.NamedSharding(jax.sharding.Mesh(devices[:4], "x"), jax.P("x"))
+    middle = run(tx, *jax.device_put((params, grads[:3]), split))
+    assert middle[1].inner_state.moments["kernel"].sharding == split
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "run", middle)
+        checkpointer.wait_until_finished()
+        target = jax.device_put((params, tx.init(params)), devices[0])
+        middle = checkpointer.restore(tmp_path / "run", target)
+    assert_same_bits(run(tx, middle[0], grads[3:], middle[1]), run(tx, params, grads))
 
 
 def test_a_released_pickle_finds_its_classes():

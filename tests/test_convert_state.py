@@ -30,10 +30,10 @@ from helpers import (
 SHAPES = {"kernel": (8, 16)}
 PARAMS, GRADS = random_tree(0, BF16, SHAPES), gradients(8, BF16, SHAPES)
 RATE = optax.linear_schedule(0.01, 0.002, 8)
-MOMENTS = (None, BF16)
+MOMENTS = (None, BF16, "packed")
 # How closely each storage keeps a master or a moment, as a share of the largest.
-KEPT = {"float32": 0, "split": 0, "stochastic": 2**-8, None: 2**-8}
-MOMENTS_KEPT = {None: 0, BF16: 2**-8}
+KEPT = {"float32": 0, "split": 0, "split8": 2**-16, "stochastic": 2**-8, None: 2**-8}
+MOMENTS_KEPT = {None: 0, BF16: 2**-8, "packed": 2**-3}
 
 
 def convert(result, tx):
@@ -66,12 +66,15 @@ def test_between_every_pair_of_storages(halfway):
         assert_same_bits(convert(old, txs[first]), old)
 
 
-def test_the_run_goes_on_in_a_smaller_storage(halfway):
-    tx = ol.lamb(RATE, master_weights="split", moment_dtype=BF16)
+@pytest.mark.parametrize(
+    ("storage", "moments", "noise"), [("split", BF16, 0.01), ("split8", "packed", 0.1)]
+)
+def test_the_run_goes_on_in_a_smaller_storage(halfway, storage, moments, noise):
+    tx = ol.lamb(RATE, master_weights=storage, moment_dtype=moments)
     wanted = masters(run(ol.lamb(RATE), PARAMS, GRADS))
     params, state = convert(halfway, tx)
     found, afresh = (masters(run(tx, params, GRADS[4:], x)) for x in (state, None))
-    assert relative_distance(found, wanted, masters(halfway)) < 0.01
+    assert relative_distance(found, wanted, masters(halfway)) < noise
     assert relative_distance(afresh, wanted, masters(halfway)) > 0.5
 
 
@@ -87,7 +90,8 @@ def injected(factory):
 PAIRS = {
     "lamb": (optax.lamb(RATE, weight_decay=0.1), ol.lamb(RATE, weight_decay=0.1)),
     "back to lamb": (ol.lamb(RATE), optax.lamb(RATE)),
-    "adamw": (optax.adamw(RATE), ol.with_master_weights(optax.adamw(RATE))),
+    "adamw": (optax.adamw(RATE), ol.adamw(RATE)),
+    "wrapped adamw": (optax.adamw(RATE), ol.with_master_weights(optax.adamw(RATE))),
     "sgd": (optax.sgd(RATE, 0.9), ol.momentum_sgd(RATE, lr_in_momentum=False)),
     "sgd, whose trace lacks the rate": (optax.sgd(0.01, 0.9), ol.momentum_sgd(0.01)),
     "amid an accumulation": (wrapped(optax.lamb(RATE)), wrapped(ol.lamb(RATE))),
@@ -194,7 +198,7 @@ def test_an_nnx_optimizer():
     model, old = nnx_cases.build()
     nnx_cases.step(model, old)
     wanted = ol.master_params(old.opt_state, nnx.state(model))
-    tx = ol.lamb(0.01, master_weights="split")
+    tx = ol.lamb(0.01, master_weights="split", moment_dtype="packed")
     new = nnx.Optimizer(model, tx, wrt=nnx.Param)
     structure = jax.tree.structure(nnx.state(new))
     params, new.opt_state = ol.convert_state(old.opt_state, nnx.state(model), tx)

@@ -13,6 +13,7 @@ from helpers import (
     F16,
     F32,
     OPTIMIZERS,
+    STORAGES,
     assert_close,
     assert_same_bits,
     dtype_for,
@@ -44,7 +45,8 @@ class Case:
 
 
 # Optimizers share the storages' code, so every storage under `lamb` stands for these.
-REPEATS = {"sgd-split", "sgd-None", "adamw-split", "adamw-stochastic", "adamw-None"}
+REPEATS = {f"{name}-{storage}" for name in ("sgd", "adamw") for storage in STORAGES[1:]}
+REPEATS -= {"sgd-stochastic"}  # Its trace has 16 bits.
 
 
 @pytest.fixture(scope="module", params=[name for name in OPTIMIZERS if name not in REPEATS])
@@ -56,7 +58,7 @@ def test_keywords_extra_arguments_and_strict_promotion(case):
     assert isinstance(case.tx, optax.GradientTransformationExtraArgs)
     state = case.tx.init(case.params)
     with (
-        jax.numpy_dtype_promotion("standard" if "adamw" in case.name else "strict"),
+        jax.numpy_dtype_promotion("standard" if case.name.startswith("adamw") else "strict"),
         jax.numpy_rank_promotion("raise"),
     ):
         found = jax.eval_shape(case.tx.update, case.grads[0], state, params=case.params, value=1.0)
@@ -144,9 +146,12 @@ def test_gradient_through_an_update(case):
     np.testing.assert_allclose(256 * slope, value - float(case.params["bias"][0]), rtol=0.03)
 
 
-@pytest.mark.parametrize("factory", [ol.lamb, ol.momentum_sgd])
+@pytest.mark.parametrize("factory", [ol.lamb, ol.adamw, ol.momentum_sgd])
 def test_every_number_can_be_injected(factory):
     options = {"weight_decay": 0.125, "master_weights": "stochastic", "key": 3}
+    options |= (
+        {"moment_dtype": "packed", "b1": 0.875, "b2": 0.984375} if factory is ol.adamw else {}
+    )
     params, grads = random_tree(0, BF16), gradients(2, BF16)
     injected = optax.inject_hyperparams(factory, hyperparam_dtype=F32)(RATE, **options)
     assert_same_bits(

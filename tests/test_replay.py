@@ -33,6 +33,8 @@ sgd, lamb = (functools.partial(f, RATE, weight_decay=0.01) for f in (ol.momentum
 CASES = {name: (make(RATE), dtype_for(name)) for name, make in OPTIMIZERS.items()} | {
     "clipped float32": (optax.chain(ol.rescale_and_clip(max_norm=1.0), lamb()), F32),
     "fp16 split": (sgd(master_weights="split"), F16),
+    "fp16 split8": (ol.adamw(RATE, master_weights="split8", moment_dtype="packed"), F16),
+    "nearest bf16 mu": (ol.adamw(RATE, mu_dtype=BF16, nesterov=True), BF16),
     "fp16 stochastic": (sgd(master_weights="stochastic", momentum_dtype=F16), F16),
     "float32 updates": (sgd(update_dtype=F32), BF16),
     "nearest bf16 trace": (sgd(master_weights=None, momentum_dtype=BF16), BF16),
@@ -84,7 +86,15 @@ def test_optimizers(name):
         state = jax.tree.leaves_with_path(result[1])
         return masters(result), [x for path, x in state if "residual" not in str(path)]
 
-    assert_agree(summary(found), summary(wanted))
+    if (
+        "split8" in name
+    ):  # The last bit of a step can decide a residual's rounding, one time in 256.
+        ends = (np.asarray(masters(x)["kernel"]) for x in (found, wanted))
+        errors = abs(next(ends) / next(ends) - 1)
+        assert np.mean(errors > 0) < 2**-8 and np.quantile(errors, 0.999) <= 2**-15
+        assert_agree(summary(found)[1], summary(wanted)[1])
+    else:
+        assert_agree(summary(found), summary(wanted))
 
 
 def two_phases(w, mu, nu, g):

@@ -23,8 +23,8 @@ from helpers import (
 N = 2**18
 
 
-def adder(**options):
-    return ol.with_master_weights(optax.identity(), storage="stochastic", **options)
+def adder(storage="stochastic", **options):
+    return ol.with_master_weights(optax.identity(), storage=storage, **options)
 
 
 @pytest.mark.parametrize(
@@ -43,6 +43,35 @@ def test_is_unbiased(dtype, start, step):
     low, high = np.unique(after)
     assert low < wanted < high
     assert abs(after.mean() - wanted) < 4 * np.sqrt((wanted - low) * (high - wanted) / N)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_split8_walks_without_bias_across_gaps_binades_and_zero(dtype):
+    """Each step is a fraction of what the residual can tell apart, and each walk spans a gap."""
+    info, steps = jnp.finfo(dtype), 1024
+    starts = np.float32([1, 1, -1.5, 2**-14, 2**-14, -(2**-20), 2**-24, 0])
+    gaps = np.maximum(abs(starts), float(info.smallest_normal)) * float(info.eps)
+    gaps = np.maximum(gaps, 2.0**-31) / np.float32([1, 1, 1.5, 1, 1, 1, 1, 1])
+    step = gaps * np.float32([1, -1, 1, 1, -1, 1, -1.5, -1]) / steps
+    params, grads = (np.repeat(x[:, None], 4096, axis=1) for x in (starts.astype(dtype), step))
+    found = reference.f64(masters(repeat(adder("split8"), params, grads, steps)))
+    np.testing.assert_allclose(found.mean(axis=1) - starts, steps * step, rtol=0.04)
+    assert (found.std(axis=1)[:6] < 0.1 * gaps[:6]).all()  # With no residual, a whole gap.
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_split8_keeps_8_more_bits_in_the_documented_format(dtype):
+    weights = random_tree(0, F32, {"x": (N,)})["x"] * 2.0 ** -(np.arange(N) % 20)
+    weights = weights[abs(weights) > 2.0**-25]
+    params = weights.astype(dtype)
+    params, state = ol.set_master_params(adder("split8").init(params), params, weights)
+    size, residual = abs(reference.f64(params)), reference.f64(state.residual)
+    inner = np.where(residual < 0, 0.9999 * size, size)  # On the master's side.
+    info = jnp.finfo(dtype)
+    gap = float(info.eps) * np.maximum(2 ** np.floor(np.log2(inner)), float(info.smallest_normal))
+    wanted = np.sign(reference.f64(params)) * (size + residual * gap / 256)
+    np.testing.assert_array_equal(masters((params, state)), wanted)
+    assert (abs(wanted - reference.f64(weights)) <= gap / 512 + 2.0**-38 * (dtype == F16)).all()
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16])
@@ -102,6 +131,8 @@ def test_the_four_byte_mode_keeps_learning():
     [
         (ol.lamb, {"master_weights": "stochastic"}),
         (ol.lamb, {"moment_dtype": BF16}),
+        (ol.adamw, {"moment_dtype": "packed"}),
+        (ol.adamw, {"master_weights": "split8"}),
         (ol.momentum_sgd, {"master_weights": "stochastic"}),
         (ol.momentum_sgd, {"momentum_dtype": BF16}),
     ],

@@ -52,8 +52,9 @@ def _sum_rows(work: Work, leaf: Leaf, layout: Layout) -> Sequence[Array]:
     x = terms[0] if len(terms) == 1 else lax.complex(*terms)
     # XLA fuses no sum with too few rows to fill the GPU, so a lesser leaf is cut into short ones.
     is_whole = shared.is_on_one_device(x) and not layout.layer_axes
-    if shared.is_small(x, times=16) and x.size % _ROW == 0 and is_whole:
-        x = x.reshape(-1, _ROW).sum(1).reshape(-1, *[1] * (x.ndim - 1))
+    times, row = (256, 2 * _ROW) if shared.is_packed(leaf) else (16, _ROW)
+    if shared.is_small(x, times) and x.size % row == 0 and is_whole:
+        x = x.reshape(-1, row).sum(1).reshape(-1, *[1] * (x.ndim - 1))
     else:
         x = shared.long_sum(x, _row_axes(layout))
     return [x] if len(terms) == 1 else [x.real, x.imag]

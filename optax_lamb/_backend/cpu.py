@@ -72,7 +72,11 @@ def _run_leaf(work: Work, leaf: Leaf, one: Array) -> tuple[Done, Array]:
         result = work.finish(leaf, None)
         return (None, [result]), _one_after(result.residual) if waits else one
     terms = shared.squares(work, leaf, share_master=shares)
-    measures = shared.second_stage(work, [_sum_runs(terms, layout)], layout)
+    # LLVM vectorises a run only if all its work is short. Decoding both a packed buffer and a split
+    # residual is not, but that master needs scratch anyway, which the shorter runs then share.
+    is_long = leaf.residual is not None and not shares and shared.is_packed(leaf)
+    sums = _sum_runs(terms, layout, _RUN // 2 if is_long else _RUN)
+    measures = shared.second_stage(work, [sums], layout)
     measures, (leaf,) = shared.between_passes(measures, [leaf])
     return (measures, [work.finish(leaf, measures[0])]), _one_after(measures) if waits else one
 
@@ -82,15 +86,15 @@ def _one_after(x: Any) -> Array:
     return (abs(x.ravel()[:1].sum(dtype=jnp.float32)) != -1).astype(jnp.float32)
 
 
-def _sum_runs(terms: list[Array], layout: Layout) -> Sequence[Array]:
+def _sum_runs(terms: list[Array], layout: Layout, run: int) -> Sequence[Array]:
     """Sums short runs first. The CPU vectorises those, but not a fused sum over a whole row."""
-    block, shape = _RUN * _LANES, layout.shape
+    block, shape = run * _LANES, layout.shape
     even = [axis for axis in layout.summed_axes if shape[axis] % block == 0]
     if not even and (shared.is_small(terms[0]) or not layout.summed_axes):
         return terms
     axis = even[-1] if even else max(layout.summed_axes, key=shape.__getitem__)
     padding = [(0, -length % block * (a == axis)) for a, length in enumerate(shape)]
-    cut = (*shape[:axis], -(-shape[axis] // block), _RUN, _LANES, *shape[axis + 1 :])
+    cut = (*shape[:axis], -(-shape[axis] // block), run, _LANES, *shape[axis + 1 :])
     # XLA fuses a joint reduction with whatever computes its terms. It would store a single term and
     # hand it to a library, so that is summed twice.
     pair = tuple(jnp.pad(x, padding).reshape(cut) for x in (terms[0], terms[-1]))

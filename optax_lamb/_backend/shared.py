@@ -51,6 +51,11 @@ def is_small(x: Array, times: int = 1) -> bool:
     return isinstance(size, int) and size <= times * _SMALL  # `jax.export` has symbolic sizes.
 
 
+def is_packed(leaf: Leaf) -> bool:
+    """Such a buffer takes many operations to decode, which changes what XLA is willing to fuse."""
+    return any(jnp.issubdtype(x.dtype, jnp.integer) for x in leaf.buffers)
+
+
 def at_most(length: int, most: int) -> int:
     return min(length, most) if isinstance(length, int) else most
 

@@ -16,6 +16,7 @@ from jax import Array, lax
 HALF_DTYPES = (np.dtype(jnp.bfloat16), np.dtype(jnp.float16))
 F16_SMALLEST_NORMAL = 2.0**-14
 F16_SMALLEST = 2.0**-24
+NEAREST = np.uint32(2**31)  # The noise that rounds to nearest, ties away from zero.
 
 
 def wide_dtype(dtype: Any) -> np.dtype:
@@ -58,14 +59,14 @@ def round_nearest(x: Array, dtype: Any) -> Array:
     return pass_gradient(with_sign(jnp.where(rounded >= 2.0**16, jnp.inf, rounded), x), x)
 
 
-def round_with_noise(x: Array, dtype: Any, noise: Array | np.uint32) -> Array:
-    """Adds `noise / 2**32` of a step to the magnitude and truncates.
+def round_with_noise(x: Array, dtype: Any, noise: Array | np.uint32, finer: Any = 0) -> Array:
+    """Adds `noise / 2**32` of a step to the magnitude and truncates. Uniform noise has no bias.
 
-    Uniform noise rounds without bias. `2**31` rounds to nearest, ties away from zero.
+    The result has `finer` more bits of mantissa than `dtype`.
     """
-    dropped = extra_bits(dtype)
+    dropped = np.uint32(extra_bits(dtype)) - finer
     lift = subnormal_lift(x, dtype)
-    bits = (abs(x) + lift).view(jnp.uint32) + (noise >> np.uint32(32 - dropped))
+    bits = (abs(x) + lift).view(jnp.uint32) + (noise >> (32 - dropped))
     truncated = (bits >> dropped << dropped).view(jnp.float32) - lift
     return pass_gradient(jnp.where(jnp.isfinite(x), jnp.copysign(truncated, x), x), x)
 
@@ -78,6 +79,17 @@ def subnormal_lift(x: Array, dtype: Any) -> Array | float:
     if dtype != jnp.float16:
         return 0.0
     return jnp.where(abs(x) < F16_SMALLEST_NORMAL, np.float32(F16_SMALLEST_NORMAL), np.float32(0))
+
+
+def rank(magnitude: Array, least_normal: float) -> Array:
+    """Float32 bits that count evenly through a narrower float, and on through its subnormals."""
+    lifted = magnitude + jnp.maximum(magnitude, least_normal) if least_normal else magnitude
+    return lifted.view(jnp.uint32)
+
+
+def from_rank(bits: Array, least_normal: float) -> Array:
+    lifted = bits.view(jnp.float32)
+    return jnp.minimum(lifted - least_normal, lifted * 0.5) if least_normal else lifted
 
 
 @jax.custom_jvp

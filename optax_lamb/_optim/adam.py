@@ -1,7 +1,8 @@
-"""Adam's moments and direction: the first half of LAMB."""
+"""Adam's moments and direction: the first half of LAMB and of AdamW."""
 
+import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import optax
@@ -10,8 +11,8 @@ from jax import Array
 from optax_lamb._math.formulas import Scalar, square
 from optax_lamb._optim.driver import Buffers, drive
 from optax_lamb._optim.rule import Rule, Values
-from optax_lamb._store import buffer_codec
-from optax_lamb._tree import Tree, checks
+from optax_lamb._store import INSTEAD, PackedMoments, buffer_codec, check_packable
+from optax_lamb._tree import Params, Tree, checks, dtype_of, is_half
 
 
 class AdamRule(Rule):
@@ -35,30 +36,74 @@ class AdamRule(Rule):
         return self.direction(x)
 
 
-def adam_rule(
-    b1: Any, b2: Any, eps: Any, eps_root: Any, bias_correction: bool, grad_averaging: bool
-) -> Callable[..., Any]:
-    """Checks the options. The result makes a `kind` of `AdamRule`, after `count` steps."""
-    b1, b2, eps, eps_root = map(checks.unwrapped, (b1, b2, eps, eps_root))
-    checks.beta("b1", b1)
-    checks.beta("b2", b2)
-    checks.non_negative("eps", eps)
-    checks.non_negative("eps_root", eps_root)
-    betas, weights = (b1, b2), [1 - b1 if grad_averaging else 1.0, 1 - b2]
+class PackedAdamState(NamedTuple):
+    """Takes the place of `optax.ScaleByAdamState` with `moment_dtype="packed"`.
 
-    def after(count: Array, kind: type[AdamRule] = AdamRule, **more: Any) -> AdamRule:
-        powers = (jnp.asarray(b, float) ** optax.safe_increment(count).astype(float) for b in betas)
-        corrections = [1 / (1 - x) for x in powers] if bias_correction else [1.0, 1.0]
-        return kind(b1, b2, eps, eps_root, weights, corrections, **more)
+    Attributes:
+        count: int32. The number of steps taken.
+        moments: uint16, shaped like the parameters. `convert_state` turns it into `mu` and `nu`.
 
-    return after
+    >>> optax_lamb.scale_by_adam(moment_dtype="packed").init(jnp.ones(2))
+    PackedAdamState(count=Array(0, dtype=int32), moments=Array([0, 0], dtype=uint16))
+    """
+
+    count: Array  # type: ignore[assignment]  # Hides tuple.count, as in Optax.
+    moments: Tree
 
 
-def moments(rule: Callable[[Array], Rule], mask: Any, moment_dtype: Any, key: Any) -> Buffers:
-    reason = " In float16 the second moment underflows."
-    dtype = checks.dtype("moment_dtype", moment_dtype, ("float32", "bfloat16"), reason)
-    codec, key = buffer_codec(dtype), checks.key(key)
-    return Buffers(optax.ScaleByAdamState, rule, mask, codec, key, seeds_from_one=True)
+class _Packed(Buffers):
+    def check(self, tree: Params) -> None:
+        for name, leaf in tree.floats.items():
+            if jnp.issubdtype(dtype_of(leaf), jnp.complexfloating):
+                raise TypeError(f"Leaf '{name}' is complex, and has no packed moments. {INSTEAD}")
+
+
+class Adam:
+    """The options that `lamb`, `adamw` and `scale_by_adam` share, checked."""
+
+    def __init__(
+        self, b1: Any, b2: Any, eps: Any, eps_root: Any, corrects: Any = True, averages: Any = True
+    ) -> None:
+        self.b1, self.b2, self.eps, self.eps_root = map(checks.unwrapped, (b1, b2, eps, eps_root))
+        checks.beta("b1", self.b1)
+        checks.beta("b2", self.b2)
+        checks.non_negative("eps", self.eps)
+        checks.non_negative("eps_root", self.eps_root)
+        self._corrects, self._averages = bool(corrects), bool(averages)
+
+    def corrections(self, count: Array) -> list[Scalar]:
+        """For the bias of each moment, in the step that follows `count` others."""
+        step = optax.safe_increment(count).astype(float)
+        powers = (jnp.asarray(beta, float) ** step for beta in (self.b1, self.b2))
+        return [1 / (1 - x) for x in powers] if self._corrects else [1.0, 1.0]
+
+    def rule(self, count: Array, kind: Any = AdamRule, **more: Any) -> Any:
+        """That step's `AdamRule`, of this `kind`."""
+        weights = [1 - self.b1 if self._averages else 1.0, 1 - self.b2]
+        options = self.b1, self.b2, self.eps, self.eps_root
+        return kind(*options, weights, self.corrections(count), **more)
+
+    def moments(self, rule: Callable[[Array], Rule], mask: Any, dtype: Any, key: Any) -> Buffers:
+        if isinstance(dtype, str) and dtype == "packed":
+            check_packable(self.b1, self.b2, self._averages)
+            return _Packed(PackedAdamState, rule, mask, PackedMoments(), checks.key(key))
+        reason = " It may also be 'packed'. In float16 the second moment underflows."
+        codec = buffer_codec(checks.dtype("moment_dtype", dtype, ("float32", "bfloat16"), reason))
+        kind, key = optax.ScaleByAdamState, checks.key(key)
+        return Buffers(kind, rule, mask, codec, key, seeds_from_one=True)
+
+
+def warning_of_no_rate(tx: Any) -> optax.GradientTransformationExtraArgs:
+    def init(params: Tree) -> Any:
+        if any(map(is_half, Params(params).floats.values())):
+            warnings.warn(
+                "With `learning_rate=None`, the steps of half-precision leaves never reach their "
+                "masters. Put the whole chain inside `with_master_weights`.",
+                stacklevel=2,
+            )
+        return tx.init(params)
+
+    return tx._replace(init=init)
 
 
 def scale_by_adam(
@@ -78,9 +123,9 @@ def scale_by_adam(
         nu = b2 * nu + (1 - b2) * abs(grad)**2
         direction = (mu / (1 - b1**t)) / (sqrt(nu / (1 - b2**t) + eps_root) + eps)
 
-    The arguments are those of `lamb`. The state is an `optax.ScaleByAdamState`. A leaf with no
-    gradient, or that is not floating point, gets the direction None, which `with_master_weights`
-    turns into no change.
+    The arguments are those of `lamb`. The state is an `optax.ScaleByAdamState` or a
+    `PackedAdamState`. A leaf with no gradient, or that is not floating point, gets the direction
+    None, which `with_master_weights` turns into no change.
 
     >>> tx = optax_lamb.scale_by_adam()
     >>> grad = jnp.array([300], jnp.float16)
@@ -88,11 +133,13 @@ def scale_by_adam(
     >>> round(direction.item(), 3)
     1.0
     """
-    adam = adam_rule(b1, b2, eps, eps_root, bias_correction, grad_averaging)
-    tx = drive(moments(adam, None, moment_dtype, key))
+    adam = Adam(b1, b2, eps, eps_root, bias_correction, grad_averaging)
+    tx = drive(moments := adam.moments(adam.rule, None, moment_dtype, key))
 
     def update(updates: Tree, state: Any, params: Tree = None, **_: Any) -> tuple[Tree, Any]:
-        checks.state(state, optax.ScaleByAdamState)
-        return tx.update(updates, state, state.mu if params is None else params)
+        if params is None:  # Only their shapes count.
+            is_packed = type(checks.state(state, moments.kind)) is PackedAdamState
+            params = optax.tree.cast(state.moments, jnp.float32) if is_packed else state.mu
+        return tx.update(updates, state, params)
 
     return tx._replace(update=update)

@@ -11,12 +11,13 @@ import optax
 from jax import Array
 
 from optax_lamb._math.rounding import narrow, widen
+from optax_lamb._optim.adam import PackedAdamState
 from optax_lamb._optim.master import MasterWeightsState
 from optax_lamb._optim.sgd import MomentumSgdState, rules_by_leaf
 from optax_lamb._optim.states import Slot, find, slots
 from optax_lamb._optim.trust import TrustRatioState, logged_ratios
 from optax_lamb._optim.weights import half_leaves, is_residual, master_of
-from optax_lamb._store import BY_RESIDUAL
+from optax_lamb._store import BY_RESIDUAL, pack_nearest, unpack
 from optax_lamb._tree import Leaf, Params, Tree, boxes, checks, dtype_of
 from optax_lamb._tree.leaf import is_trainable, on_device, placed_like
 
@@ -54,7 +55,7 @@ def convert_state(state: Any, params: Tree, tx: Any) -> tuple[Tree, Any]:
 
     with rules_by_leaf() as rules:
         target = jax.eval_shape(init, floats)
-    wanted, old = slots(target, params), slots(state, params)
+    wanted, old = _unpacked(target, params), _unpacked(state, params)
     if rules and _is_of_optax_sgd(state):
         old = [(_as_momentum(slot), x) for slot, x in old]
     else:
@@ -63,11 +64,22 @@ def convert_state(state: Any, params: Tree, tx: Any) -> tuple[Tree, Any]:
 
     # Only what is new is made: XLA drops the rest of `init`.
     new = [i for i, (slot, _) in enumerate(wanted) if i not in sources and not is_residual(slot)]
-    pick = jax.jit(lambda x: {i: y for i, y in enumerate(jax.tree.leaves(init(x))) if i in new})
+
+    @jax.jit
+    def pick(floats: dict[str, Array]) -> dict[int, Any]:
+        return {i: x for i, (_, x) in enumerate(_unpacked(init(floats), params)) if i in new}
+
     values, logs = pick(floats), find(state, TrustRatioState)
     count = jnp.zeros((), jnp.int32)
     for i, (slot, like) in enumerate(wanted):
-        if i in sources:
+        if _is_packed(slot, like):
+            if slot.field == "mu":
+                pair = on_device(sources[i]), on_device(sources[i + 1])
+                values[i] = placed_like(_packed(*pair), sources[i])
+        elif i in sources and _is_packed(slot, sources[i]):
+            moment = _moment(on_device(sources[i]), slot.field, like.dtype)
+            values[i] = placed_like(moment, sources[i])
+        elif i in sources:
             is_scaled = slot.field == "trace" and slot.path in rules
             factor = _rate_in_trace(rules[slot.path](count), target) if is_scaled else None
             values[i] = placed_like(_cast(on_device(sources[i]), factor, like.dtype), sources[i])
@@ -88,7 +100,7 @@ def convert_state(state: Any, params: Tree, tx: Any) -> tuple[Tree, Any]:
         if path in places:
             model = neighbours.get((path, residual.shape), leaf.value)
             values[places[path]] = placed_like(residual, model)
-    filled = boxes.refilled(target, [values[i] for i in range(len(wanted))])
+    filled = boxes.refilled(target, [values[i] for i in sorted(values)])
     return boxes.refilled(params, list(leaves.values())), boxes.boxed_like(filled, state)
 
 
@@ -118,7 +130,7 @@ def _match(old: Slots, wanted: Slots, has_masters: bool) -> dict[int, Any]:
     for at, (slot, like) in enumerate(wanted):
         if at in sources:
             x = sources[at]
-            if (np.shape(x), _family(x)) == (like.shape, _family(like)):
+            if (np.shape(x), _family(slot, x)) == (like.shape, _family(slot, like)):
                 continue
             if slot.kind is not TrustRatioState:
                 raise ValueError(
@@ -155,7 +167,24 @@ def _common_count(counts: Slots) -> Any:
     return count
 
 
-def _family(x: Any) -> Any:
+def _unpacked(state: Any, params: Tree) -> Slots:
+    """The slots, with each packed array twice in a row: as `mu` and as `nu`."""
+    found = []
+    for slot, x in slots(state, params):
+        if slot.kind is PackedAdamState:
+            slot = slot._replace(kind=optax.ScaleByAdamState)
+        fields = ("mu", "nu") if slot[:2] == (optax.ScaleByAdamState, "moments") else (slot.field,)
+        found += [(slot._replace(field=field), x) for field in fields]
+    return found
+
+
+def _is_packed(slot: Slot, x: Any) -> bool:
+    return slot.kind is optax.ScaleByAdamState and dtype_of(x) == np.uint16
+
+
+def _family(slot: Slot, x: Any) -> Any:
+    if _is_packed(slot, x):
+        return False
     return jnp.issubdtype(dtype_of(x), jnp.complexfloating) if is_trainable(x) else str(dtype_of(x))
 
 
@@ -190,6 +219,16 @@ def _cast(x: Array, factor: Any, dtype: Any) -> Array:
     if not is_trainable(x):
         return x
     return narrow(widen(x) if factor is None else widen(x) * factor, dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _moment(x: Array, field: str, dtype: Any) -> Array:
+    return narrow(unpack(x)[field == "nu"] if x.dtype == np.uint16 else widen(x), dtype)
+
+
+@jax.jit
+def _packed(mu: Array, nu: Array) -> Array:
+    return pack_nearest(_moment(mu, "mu", jnp.float32), _moment(nu, "nu", jnp.float32))
 
 
 @functools.partial(jax.jit, static_argnums=1)

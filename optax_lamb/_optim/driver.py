@@ -1,5 +1,6 @@
 """The one driver of all optimizers: it gathers the leaves, steps them, and writes the state."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -53,14 +54,14 @@ class Buffers(NamedTuple):
     def init(self, tree: Params) -> Any:
         self.check(tree)
         tree.mask(self.mask, "mask")
-        buffers = (new_field(tree, self.codec.dtype_for) for _ in self.kind._fields[1:])
+        buffers = (new_field(tree, dtype_for) for dtype_for in self._dtypes().values())
         return self.kind(jnp.zeros((), jnp.int32), *buffers)
 
     def read(self, into: Gathered, state: Any) -> Any:
         (tree, leaves, step, _), fields = into, checks.state(state, self.kind)._fields[1:]
         self.check(tree)
         step.rule, step.fields, step.buffer_codec = self.rule(state.count), fields, self.codec
-        stored = [tree.buffers(getattr(state, x), x, self.codec.dtype_for) for x in fields]
+        stored = [tree.buffers(getattr(state, x), x, of) for x, of in self._dtypes().items()]
         for name, decays in tree.mask(self.mask, "mask").items():
             leaves[name].buffers = tuple(field[name] for field in stored)
             leaves[name].decays = decays and step.rule.decay is not None
@@ -73,6 +74,11 @@ class Buffers(NamedTuple):
         new = {name: x.buffers for name, x in outcome.results.items()}
         fields = (tree.refill(x, {k: new[k][i] for k in new}) for i, x in enumerate(state[1:]))
         return self.kind(optax.safe_increment(state.count), *fields)
+
+    def _dtypes(self) -> dict[str, Callable[[Array], np.dtype]]:
+        """What gives the dtype of each buffer, by its name."""
+        names = enumerate(self.kind._fields[1:])
+        return {name: functools.partial(self.codec.dtype_for, index=i) for i, name in names}
 
 
 def new_field(tree: Params, dtype_for: Callable[[Array], np.dtype | None]) -> Tree:

@@ -1,18 +1,17 @@
 """LAMB."""
 
-import warnings
 from typing import Any
 
 import optax
 from jax import Array
 
 from optax_lamb._math.formulas import Bounds, Scalar, add_decay, decay_by_rate, scaled_step
-from optax_lamb._optim.adam import AdamRule, adam_rule, moments
+from optax_lamb._optim.adam import Adam, AdamRule, warning_of_no_rate
 from optax_lamb._optim.driver import drive
 from optax_lamb._optim.master import Masters
 from optax_lamb._optim.rule import Values
 from optax_lamb._optim.trust import Trust
-from optax_lamb._tree import Params, Tree, checks, is_half, static
+from optax_lamb._tree import checks, static
 
 
 class LambRule(AdamRule):
@@ -89,13 +88,14 @@ def lamb(
             are split. `shard_map` knows which leaves are replicated, and they count once. `pmap`
             and `check_vma=False` do not: there, give a tree with None for replicated leaves.
         master_weights: The `storage` of `with_master_weights`.
-        moment_dtype: None, float32, or bfloat16, which is rounded stochastically.
+        moment_dtype: None or float32 keeps the moments in 8 bytes, bfloat16 in 4, and `"packed"`
+            in 2. The last two are rounded stochastically.
         update_dtype: As in `with_master_weights`.
         key: An integer or a PRNG key that seeds stochastic rounding.
 
     Returns:
         A transformation whose state is a `MasterWeightsState` around the pair
-        `(optax.ScaleByAdamState, TrustRatioState)`.
+        `(optax.ScaleByAdamState, TrustRatioState)`. Packed, the first is a `PackedAdamState`.
 
     >>> tx = optax_lamb.lamb(0.25, weight_decay=0.01)
     >>> params = grads = {"kernel": jnp.full(2, 4, jnp.bfloat16)}
@@ -107,24 +107,14 @@ def lamb(
         raise ValueError("`decoupled_decay` shrinks by the rate, so it needs a `learning_rate`.")
     rate_or_sign = -1.0 if learning_rate is None else learning_rate
     checks.rate_and_decay(rate_or_sign, weight_decay)
-    adam = adam_rule(b1, b2, eps, eps_root, bias_correction, grad_averaging)
+    adam = Adam(b1, b2, eps, eps_root, bias_correction, grad_averaging)
 
     def rule(count: Array) -> LambRule:
         rate, decay = checks.scheduled(rate_or_sign, weight_decay, count)
-        return adam(count, LambRule, rate=rate, decay=decay, decoupled=bool(decoupled_decay))
+        return adam.rule(count, LambRule, rate=rate, decay=decay, decoupled=bool(decoupled_decay))
 
     limits = checks.trust_limits(weight_norm_bounds, ratio_bounds)
     trust = Trust(limits, layer_axes, axis_name, trust_mask, "trust_mask", always_adapt)
     masters = Masters(master_weights, update_dtype, key, "master_weights")
-    tx = drive(moments(rule, mask, moment_dtype, key), trust, masters=masters)
-
-    def init_without_rate(params: Tree) -> Any:
-        if any(map(is_half, Params(params).floats.values())):
-            warnings.warn(
-                "With `learning_rate=None`, the steps of half-precision leaves never reach their "
-                "masters. Put the whole chain inside `with_master_weights`.",
-                stacklevel=2,
-            )
-        return tx.init(params)
-
-    return tx._replace(init=init_without_rate) if learning_rate is None else tx
+    tx = drive(adam.moments(rule, mask, moment_dtype, key), trust, masters=masters)
+    return warning_of_no_rate(tx) if learning_rate is None else tx

@@ -21,7 +21,8 @@ class MasterWeightsState(NamedTuple):
 
     Attributes:
         residual: Shaped like the parameters. float32: `master - param`. int16 (`"split"`): the
-            same in float32 steps, positive away from zero. None: the leaf has no master.
+            same in float32 steps, positive away from zero. int8 (`"split8"`): the same in 256ths of
+            the gap between 16-bit values. None: the leaf has no master.
         rounding_step: int32. The number of steps taken, which seeds stochastic rounding.
         inner_state: The state of the inner optimizer.
 
@@ -163,9 +164,10 @@ def with_master_weights(
 
     Args:
         inner: The optimizer. It sees the masters and widened gradients.
-        storage: `"float32"` keeps the residual in 4 bytes per half-precision parameter, and
-            `"split"` in 2. `"stochastic"` keeps none and rounds each new weight without bias.
-            None keeps none and rounds to nearest, which loses small steps.
+        storage: `"float32"` keeps the residual in 4 bytes per half-precision parameter,
+            `"split"` in 2, and `"split8"` in 1, rounded without bias. `"stochastic"` keeps none and
+            rounds each new weight without bias. None keeps none and rounds to nearest, which loses
+            small steps.
         update_dtype: The dtype of the updates of half-precision leaves: by default their own,
             or float32, with which a parameter lands on the nonzero value nearest its master.
         key: An integer or a PRNG key that seeds stochastic rounding.

@@ -82,4 +82,5 @@ class Step(Work):
         weight = (self.master_codec or MasterCodec()).decode(leaf, self.skip)
         buffers = (self.buffer_codec.decode(x, weight.dtype) for x in (leaf.buffers, leaf.previous))
         rule = cast_like(weight, self.rule if leaf.decays else self.rule.replace(decay=None))
-        return rule, Values(weight, jnp.asarray(leaf.grad, weight.dtype), *buffers)
+        grad = self.buffer_codec.limit(jnp.asarray(leaf.grad, weight.dtype))
+        return rule, Values(weight, grad, *buffers)

@@ -12,6 +12,8 @@ from optax_lamb._backend.fusion import cast_exact
 from optax_lamb._math.rounding import HALF_DTYPES, narrow, random_bits, round_with_noise, wide_dtype
 from optax_lamb._tree import dtype_of
 
+Arrays = Sequence[Array]
+
 
 @dataclasses.dataclass(frozen=True)
 class BufferCodec:
@@ -25,16 +27,28 @@ class BufferCodec:
         """If so, a step is taken by the buffers as they were before rounding, as in Caffe2."""
         return self.dtype in HALF_DTYPES and not self.is_random
 
-    def dtype_for(self, param: Array) -> np.dtype:
+    def dtype_for(self, param: Array, index: int = 0) -> np.dtype:
+        """Of a parameter's buffer with this index."""
         if self.dtype is None or jnp.issubdtype(dtype_of(param), jnp.complexfloating):
             return wide_dtype(dtype_of(param))
         return self.dtype
 
-    def decode(self, stored: Sequence[Array], dtype: np.dtype) -> tuple[Array, ...]:
+    def limit(self, grad: Array) -> Array:
+        """The gradient, within the range that the buffers can follow."""
+        return grad
+
+    def decode(self, stored: Arrays, dtype: np.dtype) -> tuple[Array, ...]:
         return tuple(x.astype(dtype) for x in stored)
 
-    def encode(self, values: Sequence[Array], seeds: Sequence[Array]) -> tuple[Array, ...]:
-        return tuple(narrow(x, self.dtype_for(x)) for x in values)
+    def encode(self, values: Arrays, seeds: Arrays) -> tuple[Array, ...]:
+        return tuple(narrow(x, self.dtype_for(x, i)) for i, x in enumerate(values))
+
+
+class FirstBuffer(BufferCodec):
+    """Keeps only the first buffer in `dtype`, as Optax's `mu_dtype` does."""
+
+    def dtype_for(self, param: Array, index: int = 0) -> np.dtype:
+        return wide_dtype(dtype_of(param)) if index else super().dtype_for(param)
 
 
 class StochasticBuffers(BufferCodec):
@@ -42,7 +56,7 @@ class StochasticBuffers(BufferCodec):
 
     is_random = True
 
-    def encode(self, values: Sequence[Array], seeds: Sequence[Array]) -> tuple[Array, ...]:
+    def encode(self, values: Arrays, seeds: Arrays) -> tuple[Array, ...]:
         def rounded(x: Array, seed: Array) -> Array:
             x = round_with_noise(x.astype(jnp.float32), self.dtype, random_bits(seed, x.shape))
             return cast_exact(x, self.dtype, read_back=True)

@@ -11,7 +11,7 @@ bits. A split residual has no room for a seal, and loses the miss.
 
 import dataclasses
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,13 @@ from jax import Array
 
 from optax_lamb._backend.fusion import can_hold_master, cast_exact, widen_exactly
 from optax_lamb._math import rounding
-from optax_lamb._math.rounding import F16_SMALLEST, F16_SMALLEST_NORMAL, extra_bits, pass_gradient
+from optax_lamb._math.rounding import (
+    F16_SMALLEST,
+    F16_SMALLEST_NORMAL,
+    NEAREST,
+    extra_bits,
+    pass_gradient,
+)
 from optax_lamb._store.skipping import NO_STEP, old_if_skipped
 from optax_lamb._tree import Leaf
 from optax_lamb._tree.leaf import sharded_like
@@ -75,7 +81,7 @@ class MasterCodec:
         """The update that moves the parameter next to `master + step`, and the new residual."""
         dtype = leaf.value.dtype
         update_dtype = dtype if self.update_dtype is None else self.update_dtype
-        master += old_if_skipped(skip, NO_STEP, step)
+        master = self._kept(master + old_if_skipped(skip, NO_STEP, step), dtype, seed)
         param, step = (sharded_like(x, master) for x in (widen_exactly(leaf.value), step))
         update = self._update(Move(param, step, master, dtype, update_dtype, seed))
         update = cast_exact(old_if_skipped(skip, NO_STEP, update), update_dtype, read_back=False)
@@ -90,9 +96,14 @@ class MasterCodec:
 
     def store(self, master: Array, dtype: np.dtype) -> tuple[Array, Array | None]:
         """The parameter and the residual that come closest to `master`, outside a step."""
+        master = self._kept(master, dtype, None)
         param = self._nearest(master, dtype)
         residual = None if self.residual_dtype is None else self._split(master, param, dtype)
         return param.astype(dtype), residual
+
+    def _kept(self, master: Array, dtype: np.dtype, seed: Array | None) -> Array:
+        """`master`, rounded to the bits that the residual has room for."""
+        return master
 
     def _nearest(self, master: Array, dtype: np.dtype) -> Array:
         return rounding.round_nearest(master, dtype)
@@ -161,14 +172,12 @@ class SplitResidual(MasterCodec):
 
     def _nearest(self, master: Array, dtype: np.dtype) -> Array:
         # Ties to even would need 65,537 different residuals, so they go away from zero.
-        return rounding.round_with_noise(_off_zero(master, dtype), dtype, np.uint32(2**31))
+        return rounding.round_with_noise(_off_zero(master, dtype), dtype, NEAREST)
 
     def _join(self, param: Array, residual: Array, dtype: np.dtype) -> Array:
         lift = rounding.subnormal_lift(param, dtype)
         bits = (abs(param) + lift).view(jnp.int32) + residual.astype(jnp.int32)
-        magnitude = bits.view(jnp.float32) - lift
-        master = jnp.where(param < 0, -magnitude, magnitude)
-        return pass_gradient(jnp.where((param != 0) & jnp.isfinite(param), master, param), param)
+        return _signed_like(param, bits.view(jnp.float32) - lift)
 
     def _split(self, master: Array, param: Array, dtype: np.dtype) -> Array:
         lift = rounding.subnormal_lift(param, dtype)
@@ -179,6 +188,41 @@ class SplitResidual(MasterCodec):
             reaches_further = (abs(param) == F16_SMALLEST) | (abs(param) == F16_SMALLEST_NORMAL)
             below = jnp.where(reaches_further, np.int32(2 * below), np.int32(below))
         return jnp.clip(steps, -below, above - 1).astype(jnp.int16)
+
+
+class ByteResidual(MasterCodec):
+    """Keeps how many 256ths of a gap the master lies further from zero than the parameter."""
+
+    residual_dtype = np.dtype(np.int8)
+    is_random = True
+
+    def _kept(self, master: Array, dtype: np.dtype, seed: Array | None) -> Array:
+        noise = NEAREST if seed is None else rounding.random_bits(seed, master.shape)
+        finer: Any = 8
+        if dtype == jnp.float16:  # Zero has no residual, so nothing lies within half a gap of it.
+            finer = jnp.where(abs(master) < F16_SMALLEST / 2, np.uint32(1), np.uint32(8))
+        return rounding.round_with_noise(master, dtype, noise, finer)
+
+    def _nearest(self, master: Array, dtype: np.dtype) -> Array:
+        return rounding.round_with_noise(master, dtype, NEAREST)
+
+    def _join(self, param: Array, residual: Array, dtype: np.dtype) -> Array:
+        least = F16_SMALLEST_NORMAL * (dtype == jnp.float16)
+        steps = (residual.astype(jnp.int32) << (extra_bits(dtype) - 8)).view(jnp.uint32)
+        magnitude = rounding.from_rank(rounding.rank(abs(param), least) + steps, least)
+        return _signed_like(param, magnitude)
+
+    def _split(self, master: Array, param: Array, dtype: np.dtype) -> Array:
+        least = F16_SMALLEST_NORMAL * (dtype == jnp.float16)
+        magnitude = abs(jnp.maximum(jnp.where(param < 0, -master, master), 0))
+        steps = (rounding.rank(magnitude, least) - rounding.rank(abs(param), least)).view(jnp.int32)
+        return jnp.clip(steps >> (extra_bits(dtype) - 8), -128, 127).astype(jnp.int8)
+
+
+def _signed_like(param: Array, magnitude: Array) -> Array:
+    """The master of this magnitude. A parameter that is zero or not finite is its own master."""
+    master = jnp.where(param < 0, -magnitude, magnitude)
+    return pass_gradient(jnp.where((param != 0) & jnp.isfinite(param), master, param), param)
 
 
 def _off_zero(master: Array, dtype: np.dtype) -> Array:
@@ -207,6 +251,7 @@ def _rounds_away(residual: Array, param: Array, dtype: np.dtype) -> Array:
 STORAGES: dict[str | None, type[MasterCodec]] = {
     "float32": FloatResidual,
     "split": SplitResidual,
+    "split8": ByteResidual,
     "stochastic": StochasticWeights,
     None: MasterCodec,
 }
