@@ -9,19 +9,24 @@ import common
 import train_transformer
 import workloads
 
+MODES = [mode for mode in train_transformer.MODES if "fp32" not in mode]
+
 
 def main(argv: list[str] | None = None) -> None:
     parser = workloads.argument_parser(__doc__)
     parser.add_argument("--seeds", type=common.positive_int, default=3)
     parser.add_argument("--steps", type=common.positive_int, default=train_transformer.STEPS)
+    parser.add_argument("--optimizer", choices=train_transformer.LEARNING_RATES, default="lamb")
+    parser.add_argument("--only", nargs="+", choices=train_transformer.MODES, default=MODES)
     args = parser.parse_args(argv)
     text, seeds = common.read_text(None), range(args.seeds)
-    losses = {
-        mode: np.array(
-            [train_transformer.train(text, mode, args.steps, s)[args.steps] for s in seeds]
-        )
-        for mode in ("optax-fp32", "bf16", "fp16", "split", "4-byte", "no-master", "optax-bf16")
-    }
+
+    def end(mode: str, seed: int) -> float:
+        return train_transformer.train(text, mode, args.steps, seed, None, args.optimizer)[
+            args.steps
+        ]
+
+    losses = {mode: np.array([end(mode, s) for s in seeds]) for mode in ("optax-fp32", *args.only)}
     rows = []
     for mode, loss in losses.items():
         excess = 100 * (loss / losses["optax-fp32"] - 1)

@@ -1,13 +1,12 @@
 """How far bf16 runs of the BERT example end from an fp32 `optax.lamb` run.
 
-Run `examples/train_bert.py` first, then this with the same flags. It trains the two `optax.lamb`
-baselines from the same float32 weights on the same batches.
-
-It imports the example, so run it with PYTHONPATH=examples.
+It takes the example's flags. All runs start from the same float32 weights, and see the same
+batches. It imports the example, so run it with PYTHONPATH=examples.
 """
 
+import argparse
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +15,7 @@ from tqdm import trange
 
 import bert
 import common
+import optax_lamb
 import train_bert
 import workloads
 from masked_text import MaskedText
@@ -37,37 +37,60 @@ def unstacked_lamb(*args: Any, **options: Any) -> optax.GradientTransformation:
     return optax.GradientTransformation(lambda params: tx.init(unstack(params)), update)
 
 
-def main(argv: list[str] | None = None) -> None:
-    args = train_bert.argument_parser().parse_args(argv)
-    config, tokenizer, start = bert.load(args.model)
-    graph = bert.abstract(config)[0]
-    text = MaskedText(common.read_text(args.text), tokenizer, args.length)
-    tx = train_bert.make_optimizer(args, unstacked_lamb)
+def ours(**options: Any) -> Any:
+    return functools.partial(optax_lamb.lamb, layer_axes=train_bert.layer_axes, **options)
+
+
+class Run(NamedTuple):
+    lamb: Any
+    dtype: Any = jnp.bfloat16
+    sets_masters: bool = True
+
+
+BASELINE = Run(unstacked_lamb, jnp.float32)
+RUNS = {
+    "bf16": Run(ours()),
+    "bf16-cast": Run(ours(), sets_masters=False),
+    "split-packed": Run(ours(master_weights="split", moment_dtype="packed")),
+    "3-byte": Run(ours(master_weights="split8", moment_dtype="packed")),
+    "2-byte": Run(ours(master_weights="stochastic", moment_dtype="packed")),
+    "optax-bf16": Run(unstacked_lamb, sets_masters=False),
+}
+
+
+def train(run: Run, args: argparse.Namespace, graph: Any, weights: Any, text: MaskedText) -> Any:
+    """The masters at the end, on the host."""
+    tx = train_bert.make_optimizer(args, run.lamb)
     step = jax.jit(functools.partial(train_bert.train_step, graph, tx), donate_argnums=(0, 1))
+    params = jax.tree.map(functools.partial(jnp.array, dtype=run.dtype), weights)
+    state = tx.init(params)
+    if run.sets_masters:
+        params, state = optax_lamb.set_master_params(state, params, weights)
+    for i in trange(args.steps):
+        batches = text.batch(args.seed, i, (args.accumulate, args.batch))
+        params, state, _ = jax.block_until_ready(step(params, state, batches))
+    return jax.device_get(optax_lamb.master_params(state, params))
 
-    ends = {"start": start, "optax_lamb bf16 (masters)": bert.load(str(args.out / "model"))[2]}
-    for dtype in ("float32", "bfloat16"):
-        params = jax.tree.map(functools.partial(jnp.array, dtype=dtype), start)
-        state = tx.init(params)
-        for i in trange(args.steps, desc=dtype):
-            batches = text.batch(args.seed, i, (args.accumulate, args.batch))
-            params, state, _ = jax.block_until_ready(step(params, state, batches))
-        ends[f"optax.lamb {dtype}"] = params
 
-    def distance(params: Any) -> float:
-        wide = optax.tree.cast(params, jnp.float32)
-        return float(optax.tree.norm(optax.tree.sub(wide, ends["optax.lamb float32"])))
+def main(argv: list[str] | None = None) -> None:
+    parser = train_bert.argument_parser()
+    parser.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS))
+    args = parser.parse_args(argv)
+    config, tokenizer, start = bert.load(args.model)
+    text = MaskedText(common.read_text(args.text), tokenizer, args.length)
+    graph, held_out = bert.abstract(config)[0], text.held_out(args.held_out_rows)
+    wanted = train(BASELINE, args, graph, start, text)
 
-    held_out = text.held_out(args.held_out_rows)
-    rows = [
-        {
+    def row(name: str, weights: Any) -> dict[str, Any]:
+        distance, move = (optax.tree.norm(optax.tree.sub(x, wanted)) for x in (weights, start))
+        return {
             "weights": name,
-            "held-out loss": f"{train_bert.held_out_loss(graph, params, held_out):.4f}",
-            "distance from fp32": f"{distance(params):.4f}",
-            "% of fp32's own move": 100 * distance(params) / distance(start),
+            "held-out loss": f"{train_bert.held_out_loss(graph, weights, held_out):.4f}",
+            "% of fp32's own move": float(100 * distance / move),
         }
-        for name, params in ends.items()
-    ]
+
+    rows = [row("start", start), row("optax-fp32", wanted)]
+    rows += [row(name, train(RUNS[name], args, graph, start, text)) for name in args.only]
     workloads.print_table(f"After {args.steps} steps", rows)
 
 

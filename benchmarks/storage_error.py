@@ -25,7 +25,7 @@ def walk(tx: optax.GradientTransformation, start: jax.Array, steps: jax.Array) -
 def main() -> None:
     args = workloads.argument_parser(__doc__).parse_args()
     draws = jax.random.normal(jax.random.key(0), (1 + STEPS, SIZE))
-    storages, steps, rows = ("float32", "split", "stochastic", None), STEP * draws[1:], []
+    storages, steps, rows = ("float32", "split", "split8", "stochastic", None), STEP * draws[1:], []
     for storage, dtype, update in itertools.product(
         storages, ("bfloat16", "float16"), (None, "float32")
     ):

@@ -20,10 +20,14 @@ import workloads
 from stopwatch import Runner
 
 SUITES = {
-    "core": "optax.lamb optax.adamw adamw-bf16 lamb lamb-bf16 lamb-fp16 parts optax.sgd sgd timm "
-    "no-op",
-    "options": "optax.lamb lamb-options lamb-clipped lamb-split lamb-4byte lamb-fp16-scaled "
-    "optax.sgd-bf16 sgd-bf16 sgd-split sgd-2byte no-op",
+    "core": "optax.lamb optax.adamw optax.adamw-wrapped lamb lamb-bf16 lamb-fp16 parts optax.sgd "
+    "sgd timm no-op",
+    "storages": "optax.lamb lamb-bf16 lamb-split lamb-split-packed lamb-4byte lamb-3byte "
+    "lamb-2byte no-op",
+    "adamw": "optax.adamw adamw adamw-bf16 adamw-split adamw-split-packed adamw-4byte adamw-3byte "
+    "adamw-2byte no-op",
+    "options": "optax.lamb lamb-options lamb-clipped lamb-fp16-scaled "
+    "optax.sgd-bf16 sgd-bf16 sgd-split sgd-split8 sgd-2byte no-op",
 }
 COPIED = 2**27  # Float32 elements, more than any cache holds.
 

@@ -16,21 +16,21 @@ import common
 import optax_lamb
 
 WIDTH, LAYERS, HEADS, CONTEXT, BATCH = 64, 2, 2, 48, 32
-STEPS, LEARNING_RATE = 1000, 0.002
+STEPS, LEARNING_RATES = 1000, {"lamb": 0.002, "adamw": 0.0003}
 
-# The dtype of the parameters, and the optimizer's factory.
-MODES: dict[str, tuple[Any, Any]] = {
-    "bf16": (jnp.bfloat16, optax_lamb.lamb),
-    "fp16": (jnp.float16, optax_lamb.lamb),
-    "split": (jnp.bfloat16, functools.partial(optax_lamb.lamb, master_weights="split")),
-    "4-byte": (
-        jnp.bfloat16,
-        functools.partial(optax_lamb.lamb, master_weights="stochastic", moment_dtype=jnp.bfloat16),
-    ),
-    "no-master": (jnp.bfloat16, functools.partial(optax_lamb.lamb, master_weights=None)),
-    "fp32": (jnp.float32, optax_lamb.lamb),
-    "optax-fp32": (jnp.float32, optax.lamb),
-    "optax-bf16": (jnp.bfloat16, optax.lamb),
+# The dtype of the parameters, and the optimizer's options. Bytes are of state per parameter.
+MODES: dict[str, tuple[Any, dict[str, Any]]] = {
+    "bf16": (jnp.bfloat16, {}),
+    "fp16": (jnp.float16, {}),
+    "split": (jnp.bfloat16, {"master_weights": "split"}),
+    "split-packed": (jnp.bfloat16, {"master_weights": "split", "moment_dtype": "packed"}),
+    "4-byte": (jnp.bfloat16, {"master_weights": "stochastic", "moment_dtype": jnp.bfloat16}),
+    "3-byte": (jnp.bfloat16, {"master_weights": "split8", "moment_dtype": "packed"}),
+    "2-byte": (jnp.bfloat16, {"master_weights": "stochastic", "moment_dtype": "packed"}),
+    "no-master": (jnp.bfloat16, {"master_weights": None}),
+    "fp32": (jnp.float32, {}),
+    "optax-fp32": (jnp.float32, {}),
+    "optax-bf16": (jnp.bfloat16, {}),
 }
 LOSING = ("no-master", "optax-bf16")  # These are here to show what lost steps cost.
 
@@ -69,13 +69,15 @@ class Transformer(nnx.Module):
 
 
 def make_optimizer(
-    mode: str, steps: int, rate: float = LEARNING_RATE
+    mode: str, steps: int, rate: float | None = None, optimizer: str = "lamb"
 ) -> optax.GradientTransformation:
-    _, lamb = MODES[mode]
-    schedule = optax.warmup_cosine_decay_schedule(0, rate, steps // 10, steps)
+    factory = getattr(optax if mode.startswith("optax") else optax_lamb, optimizer)
+    peak = rate or LEARNING_RATES[optimizer]
+    schedule = optax.warmup_cosine_decay_schedule(0, peak, steps // 10, steps)
+    mask = optax_lamb.exclude_by_name("^bias$", "^scale$")
     tx = optax.chain(
         optax_lamb.rescale_and_clip(max_norm=1.0),
-        lamb(schedule, weight_decay=0.01, mask=optax_lamb.exclude_by_name("^bias$", "^scale$")),
+        factory(schedule, weight_decay=0.01, mask=mask, **MODES[mode][1]),
     )
     return optax_lamb.with_loss_scaling(tx) if mode == "fp16" else tx
 
@@ -91,11 +93,12 @@ def prepare(
     steps: int,
     seed: int,
     width: int = WIDTH,
-    rate: float = LEARNING_RATE,
+    rate: float | None = None,
+    optimizer: str = "lamb",
 ) -> tuple[Any, Any, Any, Any]:
     """Returns the model's graph, the jitted step, the parameters and the optimizer's state."""
     graph, params = nnx.split(Transformer(vocabulary, width, MODES[mode][0], seed))
-    tx = make_optimizer(mode, steps, rate)
+    tx = make_optimizer(mode, steps, rate, optimizer)
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params: Any, state: Any, rows: jax.Array) -> tuple[Any, Any]:
@@ -108,15 +111,20 @@ def prepare(
 
 
 def train(
-    text: str, mode: str, steps: int = STEPS, seed: int = 0, rate: float = LEARNING_RATE
+    text: str,
+    mode: str,
+    steps: int = STEPS,
+    seed: int = 0,
+    rate: float | None = None,
+    optimizer: str = "lamb",
 ) -> dict[int, float]:
     """Returns the held-out loss, in nats per character, by step."""
     alphabet, tokens = np.unique([ord(character) for character in text], return_inverse=True)
     training, held_out = common.split_rows(tokens, CONTEXT + 1, "characters")
     held_out = held_out[:: 1 + len(held_out) // 512]
-    graph, step, params, state = prepare(mode, len(alphabet), steps, seed, rate=rate)
+    graph, step, params, state = prepare(mode, len(alphabet), steps, seed, WIDTH, rate, optimizer)
     if mode not in LOSING:
-        optax_lamb.check_precision(make_optimizer(mode, steps, rate), params)
+        optax_lamb.check_precision(make_optimizer(mode, steps, rate, optimizer), params)
     evaluate = jax.jit(functools.partial(loss_of, graph))
 
     rng, curve = np.random.default_rng(seed), {0: float(evaluate(params, held_out))}
@@ -129,11 +137,12 @@ def train(
     return curve
 
 
-def plot(curves: dict[str, dict[int, float]], path: Path) -> None:
+def plot(curves: dict[str, dict[int, float]], path: Path, optimizer: str = "lamb") -> None:
     figure, axes = common.new_plot()
     for (mode, curve), style in zip(curves.items(), ("-", "--", "-."), strict=False):
         steps, losses = zip(*list(curve.items())[1:], strict=True)
-        name = f"optax.lamb, {mode[6:]}" if mode.startswith("optax") else f"optax_lamb.lamb, {mode}"
+        library = "optax" if mode.startswith("optax") else "optax_lamb"
+        name = f"{library}.{optimizer}, {mode.removeprefix('optax-')}"
         axes.plot(steps, losses, style, label=f"{name}: {losses[-1]:.3f}")
     axes.set(xlabel="step", ylabel="held-out loss (nats per character)")
     axes.legend()
@@ -143,24 +152,28 @@ def plot(curves: dict[str, dict[int, float]], path: Path) -> None:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, help="a UTF-8 file; default: Python's own docs")
+    parser.add_argument("--optimizer", choices=LEARNING_RATES, default="lamb")
     parser.add_argument("--mode", choices=MODES, default="bf16")
     parser.add_argument("--steps", type=common.positive_int, default=STEPS)
     parser.add_argument("--seed", type=common.seed, default=0)
     parser.add_argument(
-        "--learning-rate", type=common.positive_float, default=LEARNING_RATE, help="at its peak"
+        "--learning-rate",
+        type=common.positive_float,
+        help=f"at its peak; default: {LEARNING_RATES}",
     )
-    parser.add_argument("--compare", action="store_true", help="also train optax.lamb, and plot")
+    parser.add_argument("--compare", action="store_true", help="also train Optax's own, and plot")
     parser.add_argument("--out", type=Path, default=Path("runs"), help="the folder for the plot")
     args = parser.parse_args(argv)
 
     text = common.read_text(args.text)
+    settings = args.steps, args.seed, args.learning_rate, args.optimizer
     if not args.compare:
-        train(text, args.mode, args.steps, args.seed, args.learning_rate)
+        train(text, args.mode, *settings)
         return
     common.make_folder(args.out)
     modes = dict.fromkeys([args.mode, "optax-fp32", "optax-bf16"])
-    curves = {mode: train(text, mode, args.steps, args.seed, args.learning_rate) for mode in modes}
-    plot(curves, args.out / "comparison.png")
+    curves = {mode: train(text, mode, *settings) for mode in modes}
+    plot(curves, args.out / "comparison.png", args.optimizer)
 
 
 if __name__ == "__main__":

@@ -59,11 +59,14 @@ def folder(tmp_path_factory):
 
 
 def test_it_learns_and_exports_float32_masters_that_follow_fp32(folder, capsys):
-    bert_drift.main(flags(folder, folder / "run"))
-    rows = [line.split()[-3:] for line in capsys.readouterr().out.splitlines()[-4:]]
-    start, ours, fp32, _ = np.array(rows, float)
-    assert ours[0] < 0.9 * start[0]
-    assert ours[0] == pytest.approx(fp32[0], rel=0.02)
+    bert_drift.main(flags(folder, folder / "run", "--only", "3-byte"))
+    rows = [line.split()[-2] for line in capsys.readouterr().out.splitlines()[-3:]]
+    start, fp32, packed = map(float, rows)
+    _, tokenizer, exported = bert.load(str(folder / "run/model"))
+    text = masked_text.MaskedText((folder / "text").read_text("utf-8"), tokenizer, 12)
+    loss = train_bert.held_out_loss(bert.abstract(CONFIG)[0], exported, text.held_out(128))
+    assert fp32 < 0.9 * start
+    assert [loss, packed] == pytest.approx([fp32, fp32], rel=0.02)
     stored = safetensors.numpy.load_file(folder / "run/model/model.safetensors")
     words = stored["bert.embeddings.word_embeddings.weight"]
     assert words.dtype == np.float32

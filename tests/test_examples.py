@@ -27,9 +27,9 @@ def test_bf16_training_follows_fp32_only_with_a_master(tmp_path, capsys):
     assert (tmp_path / "comparison.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("mode", ["fp16", "4-byte"])
-def test_other_modes_learn_the_users_text(mode):
-    curve = train_transformer.train(TEXT, mode, steps=40, rate=0.01)
+@pytest.mark.parametrize(("mode", "optimizer"), [("fp16", "lamb"), ("2-byte", "adamw")])
+def test_other_modes_learn_the_users_text(mode, optimizer):
+    curve = train_transformer.train(TEXT, mode, steps=40, rate=0.01, optimizer=optimizer)
     assert curve[40] < 0.7 * curve[0]
 
 
