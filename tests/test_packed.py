@@ -121,3 +121,17 @@ def test_a_state_of_the_other_kind_is_refused(dtype):
     params = jnp.ones(2, dtype)
     with pytest.raises(TypeError, match="ScaleByAdamState where a PackedAdamState belongs"):
         ol.adamw(0.1, moment_dtype="packed").update(params, ol.adamw(0.1).init(params), params)
+
+
+def test_lamb_gives_no_element_a_huge_step_when_most_ratios_round_to_zero():
+    """Its step has a fixed norm. Rows: gradients that stop, fall a millionfold, or are tiny."""
+    tx, params = ol.lamb(1.0, layer_axes=0, moment_dtype="packed"), jnp.ones((4, 2**14))
+
+    def step(state, t):
+        sizes = jnp.where(t < 10, jnp.array([1, 1, 3e-18, 0]), jnp.array([0, 1e-6, 3e-18, 0]))
+        updates, state = tx.update(sizes[:, None] * params, state, params)
+        return state, abs(updates).max(axis=1)
+
+    state, largest = jax.lax.scan(step, tx.init(params), jnp.arange(300))
+    assert (largest.max(axis=0) < 20).all()  # One element alone would take 128.
+    assert (largest[:, 3].max(), ol.trust_ratios(state, params)[3]) == (0, 1)

@@ -17,7 +17,7 @@ from optax_lamb._tree.paths import is_absent
 
 
 class MasterWeightsState(NamedTuple):
-    """The state of `with_master_weights`, and so of `lamb` and `momentum_sgd`.
+    """The state of `with_master_weights`, and so of `lamb`, `adamw` and `momentum_sgd`.
 
     Attributes:
         residual: Shaped like the parameters. float32: `master - param`. int16 (`"split"`): the

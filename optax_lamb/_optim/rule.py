@@ -60,7 +60,7 @@ class Step(Work):
         return leaf.replace(buffers=kept, previous=leaf.buffers)
 
     def terms(self, leaf: Leaf) -> tuple[Array, Array]:
-        rule, x = self._decode(leaf)
+        rule, x = self._decode(leaf, for_norm=True)
         return rule.terms(x)
 
     def measure(self, *sums: Array) -> Array:
@@ -78,9 +78,10 @@ class Step(Work):
         seed = salted(self.seeds["param"], leaf.salts["param"]) if codec.is_random else None
         return Stepped(*codec.encode(leaf, x.weight, step, seed, self.skip), leaf.buffers)
 
-    def _decode(self, leaf: Leaf) -> tuple[Rule, Values]:
+    def _decode(self, leaf: Leaf, for_norm: bool = False) -> tuple[Rule, Values]:
         weight = (self.master_codec or MasterCodec()).decode(leaf, self.skip)
-        buffers = (self.buffer_codec.decode(x, weight.dtype) for x in (leaf.buffers, leaf.previous))
+        stored = leaf.buffers, leaf.previous
+        buffers = (self.buffer_codec.decode(x, weight.dtype, for_norm) for x in stored)
         rule = cast_like(weight, self.rule if leaf.decays else self.rule.replace(decay=None))
         grad = self.buffer_codec.limit(jnp.asarray(leaf.grad, weight.dtype))
         return rule, Values(weight, grad, *buffers)

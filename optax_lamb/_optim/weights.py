@@ -78,7 +78,7 @@ def set_master_params(state: Any, params: Tree, weights: Tree) -> tuple[Tree, An
     (True, True)
     """
     if half_leaves(state, params):
-        required(state, MasterWeightsState, "`lamb`, `momentum_sgd` or `with_master_weights`")
+        required(state, MasterWeightsState, "one of our optimizers, or of `with_master_weights`")
     return load_weights(state, params, weights)
 
 

@@ -37,7 +37,7 @@ class BufferCodec:
         """The gradient, within the range that the buffers can follow."""
         return grad
 
-    def decode(self, stored: Arrays, dtype: np.dtype) -> tuple[Array, ...]:
+    def decode(self, stored: Arrays, dtype: np.dtype, for_norm: bool) -> tuple[Array, ...]:
         return tuple(x.astype(dtype) for x in stored)
 
     def encode(self, values: Arrays, seeds: Arrays) -> tuple[Array, ...]:

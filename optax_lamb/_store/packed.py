@@ -37,13 +37,15 @@ class PackedMoments(BufferCodec):
         clipped = jnp.clip(grad, -_LARGEST_GRADIENT, _LARGEST_GRADIENT)
         return jnp.where(jnp.isinf(grad), grad, clipped)
 
-    def decode(self, stored: Arrays, dtype: np.dtype) -> tuple[Array, ...]:
-        return tuple(x.astype(dtype) for word in stored for x in unpack(word))
+    def decode(self, stored: Arrays, dtype: np.dtype, for_norm: bool) -> tuple[Array, ...]:
+        return tuple(x.astype(dtype) for word in stored for x in unpack(word, for_norm))
 
     def encode(self, values: Arrays, seeds: Arrays) -> tuple[Array, ...]:
         mu, nu = (_constant(x.astype(jnp.float32)) for x in values)
         noise = random_bits(seeds[0], mu.shape)
-        bits = _bent(jnp.maximum(jnp.sqrt(nu), _LEAST_SCALE).view(jnp.uint32))
+        # Only an element with no `mu` at all may become the word 0.
+        least = jnp.where(mu == 0, np.float32(_LEAST_SCALE), np.float32(1.125 * _LEAST_SCALE))
+        bits = _bent(jnp.maximum(jnp.sqrt(nu), least).view(jnp.uint32))
         return (_pack(mu, bits, noise, noise << _DROPPED),)
 
 
@@ -62,11 +64,17 @@ def check_packable(b1: Any, b2: Any, grad_averaging: bool) -> None:
         )
 
 
-def unpack(word: Array) -> tuple[Array, Array]:
-    """`mu` and `nu`, in float32."""
+def unpack(word: Array, for_norm: bool = False) -> tuple[Array, Array]:
+    """`mu` and `nu`, in float32.
+
+    When gradients fade, most ratios round to zero, and LAMB would share its whole step among the
+    few that are left. So in a norm, such a ratio counts as an eighth of the least one.
+    """
     bits = word.astype(jnp.uint32)
     scale, code = _scale_of(bits & (2**_SCALE_BITS - 1)), (bits & 0x7FFF) >> _SCALE_BITS
     ratio = from_rank(_bits_of(code, _LEAST_NORMAL_RATIO), _LEAST_NORMAL_RATIO)
+    if for_norm:
+        ratio = jnp.where(word == 0, ratio, jnp.maximum(ratio, _LEAST_NORMAL_RATIO / 64))
     mu = with_sign(ratio * scale, (bits << 16).view(jnp.float32))
     return jnp.where(word == _NAN, jnp.nan, mu), scale * scale
 

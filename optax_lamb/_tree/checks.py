@@ -132,6 +132,7 @@ def state(value: Any, kind: type) -> Any:
     if type(value) is not kind:
         raise TypeError(
             f"`state` holds a {type(value).__name__} where a {kind.__name__} belongs. Pass the "
-            "state from this optimizer's `init`; restore checkpoints with that state as the target."
+            "state from this optimizer's `init`; restore checkpoints with that state as the "
+            "target, or pass another optimizer's through `convert_state`."
         )
     return value

@@ -104,7 +104,10 @@ class Params:
         describe: Callable[[Any], str] = str,
     ) -> dict[str, Array]:
         """From a field of the state, for the leaves that `dtype_for` gives a dtype."""
-        remedy = "Use the options and the parameters that the state was made with, or call `init`."
+        remedy = (
+            "Use the options and the parameters that the state was made with, or call `init`. "
+            "`convert_state` carries a run over to other options."
+        )
         wanted = dict.fromkeys(self.leaves) | {k: dtype_for(x) for k, x in self.floats.items()}
         unused = {self.paths[name] for name, dtype in wanted.items() if dtype is None}
         # nnx.eval_shape leaves an empty array where the state has None.
