@@ -103,14 +103,14 @@ def with_loss_scaling(
         scale = jnp.array(initial_scale, jnp.float32)
         return LossScaleState(scale, finite, total, in_a_row, inner.init(params))
 
-    def next_scale(state: LossScaleState, skip: Array) -> tuple[Array, Array]:
-        finite_steps = jnp.where(skip, 0, optax.safe_increment(state.finite_steps))
+    def next_scale(state: LossScaleState, in_a_row: Array) -> tuple[Array, Array]:
+        finite_steps = jnp.where(in_a_row > 0, 0, optax.safe_increment(state.finite_steps))
         if growth_interval is None:
             return state.scale, finite_steps
         factors = growth_factor, backoff_factor, min_scale, max_scale
         growth, backoff, lowest, highest = formulas.cast_like(state.scale, factors)
         grow = finite_steps >= jnp.asarray(growth_interval, jnp.int32)
-        fall = skip & (state.consecutive_skipped >= jnp.asarray(hysteresis, jnp.int32) - 1)
+        fall = in_a_row >= jnp.asarray(hysteresis, jnp.int32)
         scale = state.scale * jnp.where(fall, backoff, jnp.where(grow, growth, 1))
         return jnp.clip(scale, lowest, highest), jnp.where(grow, 0, finite_steps)
 
@@ -128,7 +128,7 @@ def with_loss_scaling(
         inner_state = jax.tree.map(skip.select, state.inner_state, inner_state)
         total = jnp.where(flag, optax.safe_increment(state.total_skipped), state.total_skipped)
         in_a_row = jnp.where(flag, optax.safe_increment(state.consecutive_skipped), 0)
-        return steps, LossScaleState(*next_scale(state, flag), total, in_a_row, inner_state)
+        return steps, LossScaleState(*next_scale(state, in_a_row), total, in_a_row, inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
