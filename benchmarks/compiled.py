@@ -80,9 +80,10 @@ def compile_for(target: str, jitted: Any, args: Any, spec: Callable[..., Any] | 
         layout = spec(str(getattr(path[-1], "key", "")), leaf.shape) if spec else PartitionSpec()
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, layout))
 
-    # The machine code is never run, so the assembler need not optimise it.
-    for_h100 = {"xla_gpu_autotune_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
-    options = for_h100 if target == "h100" else {}
+    # The machine code is never run, so neither LLVM nor the assembler need optimise it.
+    for_cpu = {"xla_backend_optimization_level": 0}
+    for_gpu = {"xla_gpu_autotune_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
+    options = {"cpu": for_cpu, "h100": for_cpu | for_gpu}.get(target, {})
     return jitted.lower(*jax.tree.map_with_path(place, args)).compile(options)
 
 

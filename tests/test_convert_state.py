@@ -51,7 +51,7 @@ def halfway():
 
 
 def test_between_every_pair_of_storages(halfway):
-    modes = list(itertools.product(STORAGES, MOMENTS))
+    modes = list(zip(STORAGES, itertools.cycle(MOMENTS)))  # Masters and moments convert apart.
     txs = {mode: ol.lamb(RATE, master_weights=mode[0], moment_dtype=mode[1]) for mode in modes}
     for first in modes:
         old = convert(halfway, txs[first])

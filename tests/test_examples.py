@@ -28,9 +28,10 @@ def test_bf16_training_follows_fp32_only_with_a_master(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(("mode", "optimizer"), [("fp16", "lamb"), ("2-byte", "adamw")])
-def test_other_modes_learn_the_users_text(mode, optimizer):
+def test_other_modes_learn_the_users_text(mode, optimizer, checked):
     curve = train_transformer.train(TEXT, mode, steps=40, rate=0.01, optimizer=optimizer)
     assert curve[40] < 0.7 * curve[0]
+    assert checked.call_count == 1
 
 
 def test_a_windows_file_reads_like_a_clean_one(tmp_path):
@@ -60,11 +61,11 @@ def test_fp16_sgd_recovers_from_overflow_and_matches_fp32(capsys):
     assert abs(fp16 - fp32) <= 1
 
 
-def test_large_batch_writes_its_table_and_plot(tmp_path, monkeypatch):
+def test_large_batch_writes_its_table_and_plot(tmp_path, monkeypatch, checked):
     monkeypatch.setattr(large_batch, "BATCHES", (256, 1024))
     monkeypatch.setattr(large_batch, "REACH", 1)
     large_batch.main(["--epochs", "2", "--seeds", "1", "--out", str(tmp_path)])
     scores = re.findall(r"\| (\S+) \(", (tmp_path / "large_batch.md").read_text())
-    assert len(scores) == 6
+    assert (len(scores), checked.call_count) == (6, 3)
     assert min(map(float, scores[::2])) > 70
     assert (tmp_path / "large_batch.png").exists()
