@@ -1,4 +1,4 @@
-"""The NNX run that `saved_states/nnx-lamb` holds, before and after one more step."""
+"""The NNX runs that `saved_states/nnx-*` hold, before and after one more step."""
 
 import jax.numpy as jnp
 from flax import nnx
@@ -17,11 +17,12 @@ class Model(nnx.Module):
 
 
 TX = ol.lamb(0.01, weight_decay=0.1)
+PACKED = ol.adamw(0.01, master_weights="split8", moment_dtype="packed")
 
 
-def build(sharding=None):
+def build(sharding=None, tx=TX):
     model = Model(sharding)
-    return model, nnx.Optimizer(model, TX, wrt=nnx.Param)
+    return model, nnx.Optimizer(model, tx, wrt=nnx.Param)
 
 
 @nnx.jit

@@ -87,6 +87,18 @@ def test_a_released_nnx_checkpoint_loads_and_takes_its_known_step():
     assert_resumes_the_released_nnx_run(*nnx.split(nnx_cases.build()))
 
 
+def test_a_released_packed_nnx_state_loads_and_takes_its_known_step():
+    saved = serialization.msgpack_restore((SAVED / "nnx-packed.msgpack").read_bytes())
+    modules = nnx_cases.build(tx=nnx_cases.PACKED)
+    pairs, structure = jax.tree.flatten_with_path(nnx.state(modules))
+    names = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in pairs]
+    fresh = dict(zip(names, (x for _, x in pairs), strict=True))
+    chex.assert_trees_all_equal_shapes_and_dtypes(fresh, saved["before"])
+    nnx.update(modules, structure.unflatten([saved["before"][name] for name in names]))
+    nnx_cases.step(*modules)
+    assert_close(jax.tree.leaves(nnx.state(modules)), [saved["after"][name] for name in names])
+
+
 @pytest.mark.skipif(flax.__version__ == "0.12.0", reason="It has no abstract variable of None.")
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_it_loads_into_an_abstract_optimizer_under_a_mesh(kind):
@@ -159,7 +171,7 @@ def test_packed_adamw_saved_on_four_devices_resumes_on_one_with_the_same_bits(tm
 
 
 def test_a_released_pickle_finds_its_classes():
-    """A pickle names the module of each class. This one holds all four, after one step."""
+    """A pickle names the module of each class. This one holds the four of format 1."""
     both = optax.partition({"a": ol.lamb(0.1), "b": ol.momentum_sgd(0.1)}, {"a": "a", "b": "b"})
     tx = ol.with_loss_scaling(both, initial_scale=1)
     params = {"a": np.float16([1, 2]), "b": np.float16([3])}
