@@ -1,6 +1,5 @@
 """Carrying a run over to another optimizer's state."""
 
-import collections
 import functools
 from typing import Any
 
@@ -11,21 +10,17 @@ import optax
 from jax import Array
 
 from optax_lamb._math.rounding import narrow, widen
-from optax_lamb._optim.adam import PackedAdamState
 from optax_lamb._optim.master import MasterWeightsState
+from optax_lamb._optim.matching import INJECTED, is_packed, match, unpacked
 from optax_lamb._optim.sgd import MomentumSgdState, rules_by_leaf
-from optax_lamb._optim.states import Slot, find, slots
+from optax_lamb._optim.states import Slot, find
 from optax_lamb._optim.trust import TrustRatioState, logged_ratios
 from optax_lamb._optim.weights import half_leaves, is_residual, master_of
 from optax_lamb._store import BY_RESIDUAL, pack_nearest, unpack
-from optax_lamb._tree import Leaf, Params, Tree, boxes, checks, dtype_of
+from optax_lamb._tree import Leaf, Params, Tree, boxes, dtype_of
 from optax_lamb._tree.leaf import is_trainable, on_device, placed_like
 
-_OPTIMIZERS = (optax.ScaleByAdamState, MomentumSgdState, optax.TraceState)
-_INJECTED = (optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState)
 _OURS = (MasterWeightsState, MomentumSgdState)
-_REMEDY = "Give `tx` the same parts and leaves as the old optimizer, or start afresh with `init`."
-Slots = list[tuple[Slot, Any]]
 
 
 def convert_state(state: Any, params: Tree, tx: Any) -> tuple[Tree, Any]:
@@ -55,28 +50,28 @@ def convert_state(state: Any, params: Tree, tx: Any) -> tuple[Tree, Any]:
 
     with rules_by_leaf() as rules:
         target = jax.eval_shape(init, floats)
-    wanted, old = _unpacked(target, params), _unpacked(state, params)
+    wanted, old = unpacked(target, params), unpacked(state, params)
     if rules and _is_of_optax_sgd(state):
         old = [(_as_momentum(slot), x) for slot, x in old]
     else:
         rules = {}
-    sources = _match(old, wanted, has_masters=bool(find(target, _OURS)))
+    sources = match(old, wanted, has_masters=bool(find(target, _OURS)))
 
     # Only what is new is made: XLA drops the rest of `init`.
     new = [i for i, (slot, _) in enumerate(wanted) if i not in sources and not is_residual(slot)]
 
     @jax.jit
     def pick(floats: dict[str, Array]) -> dict[int, Any]:
-        return {i: x for i, (_, x) in enumerate(_unpacked(init(floats), params)) if i in new}
+        return {i: x for i, (_, x) in enumerate(unpacked(init(floats), params)) if i in new}
 
     values, logs = pick(floats), find(state, TrustRatioState)
     count = jnp.zeros((), jnp.int32)
     for i, (slot, like) in enumerate(wanted):
-        if _is_packed(slot, like):
+        if is_packed(slot, like):
             if slot.field == "mu":
                 pair = on_device(sources[i]), on_device(sources[i + 1])
                 values[i] = placed_like(_packed(*pair), sources[i])
-        elif i in sources and _is_packed(slot, sources[i]):
+        elif i in sources and is_packed(slot, sources[i]):
             moment = _moment(on_device(sources[i]), slot.field, like.dtype)
             values[i] = placed_like(moment, sources[i])
         elif i in sources:
@@ -104,90 +99,6 @@ def convert_state(state: Any, params: Tree, tx: Any) -> tuple[Tree, Any]:
     return boxes.refilled(params, list(leaves.values())), boxes.boxed_like(filled, state)
 
 
-def _match(old: Slots, wanted: Slots, has_masters: bool) -> dict[int, Any]:
-    """The old array for each place in `wanted` that has one. Every refusal is made here."""
-    left = {i: slot for i, (slot, _) in enumerate(old) if not _is_remade(slot)}
-    sources: dict[int, Any] = {}
-    for detail in (4, 3):  # First within the same groups, and then across them.
-        queues = collections.defaultdict(list)
-        for i, slot in left.items():
-            if detail == 4 or not _counts_steps(slot):
-                queues[slot[:detail]].append(i)
-        for at, (slot, _) in enumerate(wanted):
-            queue = queues[slot[:detail]]
-            if at not in sources and queue and (detail == 4 or len(queue) == 1):
-                sources[at] = old[queue[0]][1]
-                del left[queue.pop(0)]
-
-    if not has_masters:
-        left |= {i: slot for i, (slot, _) in enumerate(old) if is_residual(slot)}
-    counts = [(slot, x) for slot, x in old if _counts_steps(slot)]
-    for slot in left.values():
-        if _counts_steps(slot):
-            _common_count(counts)
-        elif slot.kind is not TrustRatioState and slot.field != "rounding_step":
-            raise ValueError(f"`tx` has no place for the state's {slot}. {_REMEDY}")
-    for at, (slot, like) in enumerate(wanted):
-        if at in sources:
-            x = sources[at]
-            if (np.shape(x), _family(slot, x)) == (like.shape, _family(slot, like)):
-                continue
-            if slot.kind is not TrustRatioState:
-                raise ValueError(
-                    f"The state's {slot} is {dtype_of(x)}{list(np.shape(x))}, but `tx` keeps "
-                    f"{like.dtype}{list(like.shape)}. {_REMEDY}"
-                )
-            del sources[at]
-        elif counts and (_counts_steps(slot) or slot.field == "rounding_step"):
-            sources[at] = _common_count(counts) if _counts_steps(slot) else counts[0][1]
-        elif slot.kind in _OPTIMIZERS and slot.field != "count":
-            raise ValueError(f"The state lacks {slot}, which `tx` needs. {_REMEDY}")
-    return sources
-
-
-def _is_remade(slot: Slot) -> bool:
-    return is_residual(slot) or (slot.kind is TrustRatioState and slot.field != "layer_ratios")
-
-
-def _counts_steps(slot: Slot) -> bool:
-    """Optax counts steps once for the moments and once for each schedule."""
-    return slot.field == "count" and (
-        slot.kind in _OPTIMIZERS + _INJECTED or not slot.kind._fields[1:]
-    )
-
-
-def _common_count(counts: Slots) -> Any:
-    (first, count), *others = counts
-    for slot, other in others:
-        if not checks.is_traced(count) and not checks.is_traced(other) and int(other) != int(count):
-            raise ValueError(
-                f"The state's {first} is {count}, but its {slot} is {other}, and `tx` does not "
-                f"keep them apart. {_REMEDY}"
-            )
-    return count
-
-
-def _unpacked(state: Any, params: Tree) -> Slots:
-    """The slots, with each packed array twice in a row: as `mu` and as `nu`."""
-    found = []
-    for slot, x in slots(state, params):
-        if slot.kind is PackedAdamState:
-            slot = slot._replace(kind=optax.ScaleByAdamState)
-        fields = ("mu", "nu") if slot[:2] == (optax.ScaleByAdamState, "moments") else (slot.field,)
-        found += [(slot._replace(field=field), x) for field in fields]
-    return found
-
-
-def _is_packed(slot: Slot, x: Any) -> bool:
-    return slot.kind is optax.ScaleByAdamState and dtype_of(x) == np.uint16
-
-
-def _family(slot: Slot, x: Any) -> Any:
-    if _is_packed(slot, x):
-        return False
-    return jnp.issubdtype(dtype_of(x), jnp.complexfloating) if is_trainable(x) else str(dtype_of(x))
-
-
 def _is_of_optax_sgd(state: Any) -> bool:
     """Whether a rate follows each trace, and nothing else. In `optax.lars` the rate comes first."""
 
@@ -206,7 +117,7 @@ def _as_momentum(slot: Slot) -> Slot:
 
 def _rate_in_trace(rule: Any, target: Any) -> Any:
     """Optax's trace leaves the rate out. With the next step's rate in, that step is the same."""
-    if rule.lr_in_momentum and find(target, _INJECTED):
+    if rule.lr_in_momentum and find(target, INJECTED):
         raise ValueError(
             "An injected rate cannot be put into the trace of `optax.sgd`. Give `momentum_sgd` "
             "`lr_in_momentum=False`, which is Optax's rule."
