@@ -22,7 +22,7 @@ from stopwatch import Runner
 SUITES = {
     "core": "optax.lamb optax.adamw optax.adamw-wrapped lamb lamb-bf16 lamb-fp16 parts optax.sgd "
     "sgd timm no-op",
-    "storages": "optax.lamb lamb-bf16 lamb-split lamb-split-packed lamb-4byte lamb-3byte "
+    "storages": "optax.lamb lamb lamb-bf16 lamb-split lamb-split-packed lamb-4byte lamb-3byte "
     "lamb-2byte no-op",
     "adamw": "optax.adamw adamw adamw-bf16 adamw-split adamw-split-packed adamw-4byte adamw-3byte "
     "adamw-2byte no-op",

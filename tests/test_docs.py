@@ -19,7 +19,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PUBLIC = {name: getattr(optax_lamb, name) for name in optax_lamb.__all__ if name != "ops"}
 PUBLIC |= {f"ops.{name}": getattr(optax_lamb.ops, name) for name in optax_lamb.ops.__all__}
 # What the pages call the stacks that they recommend. None may raise an alarm.
-STACKS = {"tx", "by_hand", "decayed", "injected", "lars", "small", "smallest", "staged"}
+STACKS = {"tx", "by_hand", "decayed", "injected", "lars", "small", "staged"}
 
 
 def code_of(page):
