@@ -9,7 +9,7 @@ import orbax.checkpoint as ocp
 from flax import serialization
 
 import optax_lamb as ol
-from helpers import BF16, F16, F32, OPTIMIZERS, dtype_for, gradients, random_tree, run
+from helpers import BF16, F16, F32, OPTIMIZERS, dtype_for, gradients, random_tree, run, stepper
 
 RATE = optax.linear_schedule(0.02, 0.01, 4)
 CASES = {name: factory(RATE) for name, factory in OPTIMIZERS.items()}
@@ -42,7 +42,9 @@ if __name__ == "__main__":
     }
     ends = {}
     for name, tx in CASES.items():
+        step = jax.jit(stepper(tx))
         for tool, trees in restored.items():
             params, state = jax.device_get(trees[name])
-            ends[f"{tool} {name}"] = run(tx, params, inputs(name)[1][2:], state)
+            grads = inputs(name)[1][2:]
+            ends[f"{tool} {name}"] = run(tx, params, grads, state, lambda _, f=step: f)
     (folder / "ends").write_bytes(serialization.to_bytes(ends))

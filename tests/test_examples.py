@@ -17,13 +17,14 @@ def one_layer(monkeypatch):
     monkeypatch.setattr(train_transformer, "LAYERS", 1)
 
 
-def test_bf16_training_follows_fp32_only_with_a_master(tmp_path, capsys):
+def test_bf16_training_follows_fp32_only_with_a_master(tmp_path, capsys, checked):
     train_transformer.main(["--compare", "--steps", "150", "--out", str(tmp_path)])
     train_transformer.main(["--mode", "no-master", "--steps", "150"])
     found = re.findall(r"(\S+): held-out loss \S+ -> (\S+)", capsys.readouterr().out)
     loss = {mode: float(end) for mode, end in found}
     assert loss["bf16"] == pytest.approx(loss["optax-fp32"], rel=0.01)
     assert min(loss["no-master"], loss["optax-bf16"]) > 1.05 * loss["optax-fp32"]
+    assert checked.call_count == 2  # The two runs that are meant to lose steps are not checked.
     assert (tmp_path / "comparison.png").read_bytes().startswith(b"\x89PNG")
 
 
