@@ -10,6 +10,7 @@ import optax
 import optax_lamb as ol
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
+HOST_MEMORY_WORKS = jax.__version_info__ >= (0, 10)  # Under `jit` and on explicit axes too.
 STORAGES = ("float32", "split", "split8", "stochastic", None)
 SHAPES = {"kernel": (5, 7), "twin": (5, 7), "bias": (7,), "scalar": ()}
 

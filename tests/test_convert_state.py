@@ -17,6 +17,7 @@ from helpers import (
     BF16,
     F16,
     F32,
+    HOST_MEMORY_WORKS,
     STORAGES,
     assert_close,
     assert_same_bits,
@@ -179,6 +180,8 @@ def test_it_needs_no_memory_beside_the_two_states(monkeypatch):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_shardings_and_host_memory_come_along(kind):
+    if kind == AxisType.Explicit and not HOST_MEMORY_WORKS:
+        pytest.skip("This jax cannot move such an array from the host.")
     mesh = jax.make_mesh((8,), ("x",), (kind,), devices=jax.devices("cpu"))
     params = jax.device_put(PARAMS, NamedSharding(mesh, jax.P()))
     on_host = NamedSharding(mesh, jax.P("x"), memory_kind="pinned_host")

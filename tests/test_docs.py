@@ -13,6 +13,7 @@ import optax
 import pytest
 
 import optax_lamb
+from helpers import HOST_MEMORY_WORKS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -34,6 +35,8 @@ def test_the_code_of_a_page_runs_and_its_stacks_lose_no_steps(page, tmp_path, mo
     monkeypatch.chdir(tmp_path)
     namespace, stacks = {"__name__": "__main__"}, {}
     for block in code_of(page):
+        if "pinned_host" in block and not HOST_MEMORY_WORKS:
+            continue
         exec(compile(block, str(page), "exec"), namespace)
         for name in STACKS & set(namespace):
             if "params" in namespace:

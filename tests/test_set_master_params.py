@@ -16,6 +16,7 @@ from helpers import (
     BF16,
     F16,
     F32,
+    HOST_MEMORY_WORKS,
     assert_close,
     assert_same_bits,
     gradients,
@@ -91,6 +92,8 @@ def test_the_arguments_may_be_donated_afterwards():
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_shardings_and_host_memory_stay(kind):
+    if kind == AxisType.Explicit and not HOST_MEMORY_WORKS:
+        pytest.skip("This jax cannot move such an array from the host.")
     mesh = jax.make_mesh((8,), ("x",), (kind,), devices=jax.devices("cpu"))
     params = jax.device_put(optax.tree.cast(WEIGHTS, BF16), NamedSharding(mesh, jax.P()))
     on_host = NamedSharding(mesh, jax.P("x"), memory_kind="pinned_host")
