@@ -22,7 +22,7 @@ Slots = list[tuple[Slot, Any]]
 
 
 def match(old: Slots, wanted: Slots, has_masters: bool) -> dict[int, Any]:
-    """The old array for each place in `wanted` that has one. Every refusal is made here."""
+    """The old array for each place in `wanted` that has one. What does not fit is refused."""
     left = {i: slot for i, (slot, _) in enumerate(old) if not _is_remade(slot)}
     sources: dict[int, Any] = {}
     for detail in (4, 3):  # First within the same groups, and then across them.
