@@ -27,11 +27,8 @@ from helpers import (
     run,
     stepper,
 )
-from test_docs import ROOT, code_of
 
 SAVED = Path(__file__).parent / "saved_states"
-MANUAL = {"jax": jax}
-exec(next(x for x in code_of(ROOT / "docs/integrations.md") if "def restore" in x), MANUAL)
 
 
 def test_a_run_resumed_in_a_new_process_equals_the_unbroken_one(tmp_path):
@@ -70,11 +67,14 @@ def test_a_released_state_loads_and_takes_its_known_step(name):
 
 
 def assert_resumes_the_released_nnx_run(graph, target):
+    target = dict.fromkeys(["before", "after"], target)
     with ocp.StandardCheckpointer() as checkpointer:
-        saved = MANUAL["restore"](
-            checkpointer, SAVED / "nnx-lamb", dict.fromkeys(["before", "after"], target)
-        )
-    found, wanted = (nnx.merge(graph, saved[when]) for when in ("before", "after"))
+        ol.check_saved_state(checkpointer.metadata(SAVED / "nnx-lamb").item_metadata, target)
+        saved = checkpointer.restore(SAVED / "nnx-lamb", target)
+    assert_takes_the_known_step(*(nnx.merge(graph, saved[when]) for when in target))
+
+
+def assert_takes_the_known_step(found, wanted):
     nnx_cases.step(*found)
     found, wanted = (
         (ol.master_params(optimizer.opt_state, nnx.state(model)), optimizer.opt_state.inner_state)
@@ -114,25 +114,61 @@ def test_it_loads_into_an_abstract_optimizer_under_a_mesh(kind):
     assert jax.tree.leaves(made_in_jit[1].opt_state.residual["full"]) == []
 
 
-def test_the_manual_refuses_a_checkpoint_of_another_mode(tmp_path):
-    modes = {
-        "master_weights='float32'": {},
-        "master_weights='split'": {"master_weights": "split"},
-        "master_weights='split8'": {"master_weights": "split8"},
-        "master_weights='stochastic' or None": {"master_weights": "stochastic"},
-    }
-    params = random_tree(0, BF16)
-    states = {name: ol.lamb(0.1, **options).init(params) for name, options in modes.items()}
-    with ocp.StandardCheckpointer() as checkpointer:
-        for i, old in enumerate(states):
-            checkpointer.save(path := tmp_path / str(i), states[old])
-            checkpointer.wait_until_finished()
-            for new in states.keys() - {old}:
-                with pytest.raises(ValueError, match=f"saved with {old}, not {new}"):
-                    MANUAL["restore"](checkpointer, path, states[new])
-        small = ol.lamb(0.1, master_weights="stochastic", moment_dtype=BF16).init(params)
-        with pytest.raises(ValueError, match="mu/bias was saved with float32, not bfloat16"):
-            MANUAL["restore"](checkpointer, path, small)
+def resume_as_tunix_does(path, modules, mesh):
+    target = nnx.state(modules)
+    args = ocp.checkpoint_utils.construct_restore_args(target, nnx.get_named_sharding(target, mesh))
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        restored = checkpointer.restore(path, item=target, restore_args=args)
+    nnx.update(modules, restored)
+
+
+@pytest.mark.parametrize("converted", [False, True], ids=["new", "converted"])
+@pytest.mark.parametrize("storage", ["float32", "stochastic"])
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_an_nnx_optimizer_on_a_mesh_resumes_by_its_named_shardings(
+    kind, storage, converted, tmp_path
+):
+    if flax.__version__ == "0.12.0" and kind == jax.sharding.AxisType.Explicit:
+        pytest.skip("This Flax cannot build a layer on explicit axes.")
+    mesh = jax.make_mesh((2,), ("x",), (kind,), devices=jax.devices("cpu")[:2])
+    tx = ol.adamw(0.01, master_weights=storage)
+    with jax.set_mesh(mesh):
+        unbroken, resumed = (nnx_cases.build((None, "x"), tx) for _ in range(2))
+        if converted:
+            model, optimizer = resumed
+            _, optimizer.opt_state = ol.convert_state(optimizer.opt_state, nnx.state(model), tx)
+        nnx_cases.step(*unbroken)
+        ocp.PyTreeCheckpointer().save(tmp_path / "run", nnx.state(unbroken))
+        resume_as_tunix_does(tmp_path / "run", resumed, mesh)
+        for modules in (unbroken, resumed):
+            nnx_cases.step(*modules)
+    assert_same_bits(*(jax.tree.leaves(nnx.state(x)) for x in (resumed, unbroken)))
+    assert resumed[1].opt_state.inner_state.mu["full"]["kernel"][...].sharding.spec[1] == "x"
+
+
+def test_a_released_nnx_checkpoint_resumes_on_a_mesh_by_its_named_shardings():
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "x")
+    with jax.set_mesh(mesh):
+        found, wanted = (nnx_cases.build((None, "x")) for _ in range(2))
+        resume_as_tunix_does(SAVED / "nnx-lamb", {"before": found, "after": wanted}, mesh)
+        assert_takes_the_known_step(found, wanted)
+
+
+@pytest.mark.skipif(flax.__version__ == "0.12.0", reason="It has no abstract variable of None.")
+def test_an_nnx_optimizer_made_under_jit_resumes_by_the_shardings_of_its_arrays():
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "x")
+
+    def build():
+        return nnx_cases.build((None, "x"))
+
+    graph, abstract = nnx.get_abstract_model(build, mesh)
+    with jax.set_mesh(mesh):
+        shardings = nnx.get_named_sharding(abstract, mesh)
+        state = jax.jit(lambda: nnx.state(build()), out_shardings=shardings)()
+        target = dict.fromkeys(["before", "after"], state)
+        args = ocp.checkpoint_utils.construct_restore_args(target)
+        saved = ocp.PyTreeCheckpointer().restore(SAVED / "nnx-lamb", item=target, restore_args=args)
+        assert_takes_the_known_step(*(nnx.merge(graph, saved[when]) for when in target))
 
 
 def test_restoring_onto_another_mesh(tmp_path):
