@@ -13,6 +13,7 @@ from optax_lamb._optim.loss_scaling import LossScaleState, with_loss_scaling
 from optax_lamb._optim.master import MasterWeightsState, with_master_weights
 from optax_lamb._optim.precision import check_precision
 from optax_lamb._optim.readers import loss_scale, trust_ratios
+from optax_lamb._optim.saved import check_saved_state
 from optax_lamb._optim.sgd import MomentumSgdState, momentum_sgd
 from optax_lamb._optim.trust import TrustRatioState, scale_by_trust_ratio
 from optax_lamb._optim.weights import master_params, set_master_params
@@ -26,6 +27,7 @@ __all__ = [
     "TrustRatioState",
     "adamw",
     "check_precision",
+    "check_saved_state",
     "convert_state",
     "exclude_by_name",
     "lamb",

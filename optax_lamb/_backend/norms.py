@@ -81,5 +81,7 @@ def tree_norms(tree: Tree, *, layer_axes: Any = None, axis_name: Any = None) -> 
     >>> optax_lamb.tree_norms(jnp.array([[3.0, 4.0], [0.0, 1.0]]), layer_axes=0)
     Array([5., 1.], dtype=float32)
     """
-    found = _run(_Norm(), params := Params(tree), layer_axes, axis_name).results
+    params = Params(tree, allow_quantized=True)
+    params.floats |= {name: x.astype(jnp.float32) for name, x in params.quantized.items()}
+    found = _run(_Norm(), params, layer_axes, axis_name).results
     return params.unflatten({name: jnp.multiply(x.update, UNIT) for name, x in found.items()})

@@ -41,6 +41,7 @@ def adamw(
     moment_dtype: Any = None,
     update_dtype: Any = None,
     key: Any = 0,
+    dither: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """AdamW (Loshchilov and Hutter 2019), a replacement for `optax.adamw` in any precision:
 
@@ -80,5 +81,6 @@ def adamw(
             raise ValueError("`moment_dtype` sets the dtype of `mu` too. Leave out `mu_dtype`.")
         dtype = checks.dtype("mu_dtype", mu_dtype, ("float32", "bfloat16", "float16"))
         moments = moments._replace(codec=FirstBuffer(dtype))
-    tx = drive(moments, masters=Masters(master_weights, update_dtype, key, "master_weights"))
+    masters = Masters(master_weights, update_dtype, key, "master_weights", dither)
+    tx = drive(moments, masters=masters)
     return warning_of_no_rate(tx) if learning_rate is None else tx

@@ -28,8 +28,9 @@ def convert_state(state: Any, params: Tree, tx: Any) -> tuple[Tree, Any]:
 
     `state` may be in any storage, or from `optax.lamb`, `optax.adamw` or `optax.sgd`, inside any
     wrappers. Counts, moments, masters, the wrappers' states and shardings come along, rounded to
-    nearest if `tx` stores fewer bits. A wrapper that only `tx` has starts afresh. Anything that
-    `tx` has no place for is an error, and so is a moment that `state` lacks.
+    nearest if `tx` stores fewer bits. A wrapper that only `tx` has starts afresh, and so does
+    a master, with `dither` if `tx` has it. Anything that `tx` has no place for is an error, and so
+    is a moment that `state` lacks.
 
     A state does not record its options, so give `tx` the same betas and rates as before.
 
@@ -42,7 +43,7 @@ def convert_state(state: Any, params: Tree, tx: Any) -> tuple[Tree, Any]:
     """
     if not hasattr(tx, "init"):
         raise TypeError(f"`tx` must be the new optimizer itself; got a {type(tx).__name__}.")
-    tree, half = Params(params), half_leaves(state, params)
+    tree, half = Params(params, allow_quantized=True), half_leaves(state, params)
     floats = {name: on_device(x) for name, x in tree.floats.items()}
 
     def init(floats: dict[str, Array]) -> Any:
@@ -58,7 +59,11 @@ def convert_state(state: Any, params: Tree, tx: Any) -> tuple[Tree, Any]:
     sources = match(old, wanted, has_masters=bool(find(target, _OURS)))
 
     # Only what is new is made: XLA drops the rest of `init`.
-    new = [i for i, (slot, _) in enumerate(wanted) if i not in sources and not is_residual(slot)]
+    mastered = {path for path, leaf in half.items() if leaf.residual is not None}
+    recoded = {
+        i for i, (slot, _) in enumerate(wanted) if is_residual(slot) and slot.path in mastered
+    }
+    new = set(range(len(wanted))) - sources.keys() - recoded
 
     @jax.jit
     def pick(floats: dict[str, Array]) -> dict[int, Any]:
@@ -90,7 +95,10 @@ def convert_state(state: Any, params: Tree, tx: Any) -> tuple[Tree, Any]:
         raise ValueError(f"`tx` keeps {stray[0]}, which `params` lacks. Wrap the whole optimizer.")
     for path, leaf in half.items():
         dtype = wanted[places[path]][1].dtype if path in places else None
-        param, residual = _recoded(jax.tree.map(on_device, leaf), dtype)
+        if path in mastered:
+            param, residual = _recoded(jax.tree.map(on_device, leaf), dtype)
+        else:  # It starts as `tx` starts it, which may be with dither.
+            param, residual = None, values[places[path]] if path in places else None
         leaves[path] = leaf.value if param is None else placed_like(param, leaf.value)
         if path in places:
             model = neighbours.get((path, residual.shape), leaf.value)
@@ -147,5 +155,4 @@ def _recoded(leaf: Leaf, dtype: Any) -> tuple[Array | None, Any]:
     """The new parameter, or None if it stays, and a residual of `dtype`."""
     if dtype_of(leaf.residual) is dtype:
         return None, leaf.residual
-    param, residual = BY_RESIDUAL[dtype].store(master_of(leaf), leaf.value.dtype)
-    return None if leaf.residual is None else param, residual
+    return BY_RESIDUAL[dtype].store(master_of(leaf), leaf.value.dtype)

@@ -50,6 +50,7 @@ def lamb(
     moment_dtype: Any = None,
     update_dtype: Any = None,
     key: Any = 0,
+    dither: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """LAMB (You et al. 2019, arXiv 1904.00962), a replacement for `optax.lamb` in any precision.
 
@@ -91,7 +92,8 @@ def lamb(
         moment_dtype: None or float32 keeps the moments in 8 bytes, bfloat16 in 4, and `"packed"`
             in 2. The last two are rounded stochastically.
         update_dtype: As in `with_master_weights`.
-        key: An integer or a PRNG key that seeds stochastic rounding.
+        key: An integer or a PRNG key that seeds stochastic rounding and `dither`.
+        dither: As in `with_master_weights`. Set it to fine-tune pretrained 16-bit weights.
 
     Returns:
         A transformation whose state is a `MasterWeightsState` around the pair
@@ -115,6 +117,6 @@ def lamb(
 
     limits = checks.trust_limits(weight_norm_bounds, ratio_bounds)
     trust = Trust(limits, layer_axes, axis_name, trust_mask, "trust_mask", always_adapt)
-    masters = Masters(master_weights, update_dtype, key, "master_weights")
+    masters = Masters(master_weights, update_dtype, key, "master_weights", dither)
     tx = drive(adam.moments(rule, mask, moment_dtype, key), trust, masters=masters)
     return warning_of_no_rate(tx) if learning_rate is None else tx

@@ -1,5 +1,7 @@
 """Master weights: their state, and the wrapper that gives them to any optimizer."""
 
+import functools
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -8,11 +10,13 @@ import numpy as np
 import optax
 from jax import Array
 
+from optax_lamb._backend.fusion import widen_exactly, zeros_like
 from optax_lamb._backend.passes import Outcome
-from optax_lamb._math.rounding import step_seed, wide_dtype
+from optax_lamb._math.rounding import random_bits, salt, step_seed, wide_dtype
 from optax_lamb._optim.driver import Gathered, drive, new_field
-from optax_lamb._store import STORAGES, decode_master
-from optax_lamb._tree import Params, Tree, checks, dtype_of, is_half
+from optax_lamb._store import STORAGES, MasterCodec, decode_master
+from optax_lamb._tree import Leaf, Params, Tree, boxes, checks, dtype_of, is_half
+from optax_lamb._tree.leaf import on_device
 from optax_lamb._tree.paths import is_absent
 
 
@@ -39,18 +43,68 @@ class MasterWeightsState(NamedTuple):
 class Masters:
     """The `Part` for a `MasterWeightsState`. `argument` is what the user knows `storage` as."""
 
-    def __init__(self, storage: str | None, update_dtype: Any, key: Any, argument: str) -> None:
+    def __init__(
+        self, storage: str | None, update_dtype: Any, key: Any, argument: str, dither: bool = False
+    ) -> None:
         if not isinstance(storage, str | None) or storage not in STORAGES:
             raise ValueError(f"`{argument}` must be one of {tuple(STORAGES)}; got {storage!r}.")
         dtype = checks.dtype("update_dtype", update_dtype, ("float32", "bfloat16", "float16"))
         self.codec, self._key, self._argument = STORAGES[storage](dtype), checks.key(key), argument
+        self._dither = checks.switch("dither", dither)
+        if dither and self.codec.residual_dtype is None:
+            kept = tuple(name for name, x in STORAGES.items() if x.residual_dtype is not None)
+            raise ValueError(
+                f"`dither` starts the residuals at random, but `{argument}={storage!r}` keeps "
+                f"none. Leave `dither` out, which 'stochastic' does not need, or use one of {kept}."
+            )
 
     def init(self, tree: Params) -> MasterWeightsState:
-        return MasterWeightsState(new_field(tree, self._dtype_for), jnp.zeros((), jnp.int32), None)
+        if self._dither:
+            self._warn_if_dither_is_idle(tree)
+            residual = boxes.for_nnx_optimizer(tree.unflatten(self._dithered_residuals(tree)))
+        else:
+            residual = new_field(tree, self._dtype_for)
+        return MasterWeightsState(residual, jnp.zeros((), jnp.int32), None)
+
+    def first_masters(self, tree: Params) -> dict[str, Any]:
+        """The full-precision weights that `init` starts from, or their shapes."""
+        masters = {name: _widened(x) for name, x in tree.floats.items()}
+        for name, residual in (self._dithered_residuals(tree) if self._dither else {}).items():
+            if not isinstance(param := tree.floats[name], jax.ShapeDtypeStruct):
+                masters[name] = decode_master(self.codec, Leaf(on_device(param), residual=residual))
+        return masters
+
+    def _dithered_residuals(self, tree: Params) -> dict[str, Array]:
+        seed, residuals = step_seed(self._key, jnp.zeros((), jnp.int32)), {}
+        for name, param in tree.floats.items():
+            if is_half(param):
+                param = jnp.zeros_like(param) if isinstance(param, jax.ShapeDtypeStruct) else param
+                residuals[name] = _dithered(
+                    self.codec, on_device(param), seed + salt(name, "dither")
+                )
+        return residuals
+
+    def _warn_if_dither_is_idle(self, tree: Params) -> None:
+        for name, param in tree.floats.items():
+            is_shape = is_half(param) and isinstance(param, jax.ShapeDtypeStruct)
+            if is_shape and self.codec.residual_dtype == jnp.float32:
+                complaint = (
+                    "a float32 residual depends on its value, and `init` got only its shape. Call "
+                    "`init` on the loaded weights, or under `jax.eval_shape` if you need no values."
+                )
+            elif is_half(tree.users_leaf(name)) and not is_half(param):
+                complaint = (
+                    "an outer `with_master_weights` keeps its master. Give `dither` to that."
+                )
+            else:
+                continue
+            warnings.warn(f"`dither` does nothing for leaf '{name}': {complaint}", stacklevel=2)
+            return
 
     def read(self, into: Gathered, state: MasterWeightsState) -> MasterWeightsState:
         checks.state(state, MasterWeightsState)
-        residuals = into.tree.buffers(state.residual, "residual", self._dtype_for, self._describe)
+        describe = functools.partial(describe_residual, argument=self._argument)
+        residuals = into.tree.buffers(state.residual, "residual", self._dtype_for, describe)
         for name, leaf in into.leaves.items():
             leaf.residual, dtype = residuals.get(name), dtype_of(leaf.value)
             is_rounded = is_half(leaf.value) and leaf.grad is not None
@@ -71,19 +125,30 @@ class Masters:
     def _dtype_for(self, param: Array) -> np.dtype | None:
         return self.codec.residual_dtype if is_half(param) else None
 
-    def _describe(self, dtype: np.dtype | None) -> str:
-        names = [repr(k) for k, x in STORAGES.items() if str(x.residual_dtype) == str(dtype)]
-        return f"{dtype} ({self._argument}={' or '.join(names)})" if names else str(dtype)
+
+def describe_residual(dtype: np.dtype | None, argument: str) -> str:
+    """For a message: the dtype, and the values of the option `argument` that give it."""
+    names = [repr(k) for k, x in STORAGES.items() if str(x.residual_dtype) == str(dtype)]
+    return f"{dtype} ({argument}={' or '.join(names)})" if names else str(dtype)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _dithered(codec: MasterCodec, param: Array, seed: Array) -> Array:
+    noise = zeros_like(param, jnp.uint32) + random_bits(seed, param.shape)  # Sharded like `param`.
+    return codec.dither(widen_exactly(param), noise, param.dtype)
 
 
 class _Foreign(NamedTuple):
     """The `Part` for any optimizer. It runs on the masters, and its steps go on as gradients."""
 
     inner: optax.GradientTransformationExtraArgs
+    masters: Masters
 
     def init(self, tree: Params) -> Any:
+        # Some optimizers keep the first weights, and would take the dither for a move.
+        weights = tree.unflatten(self.masters.first_masters(tree))
         with tree.shown_to_masks():
-            return self.inner.init(tree.unflatten({k: _widened(x) for k, x in tree.floats.items()}))
+            return self.inner.init(weights)
 
     def read(self, into: Gathered, state: Any) -> Any:
         tree, leaves, step, extra_args = into
@@ -149,6 +214,7 @@ def with_master_weights(
     storage: str | None = "float32",
     update_dtype: Any = None,
     key: Any = 0,
+    dither: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Runs any optimizer in float32 on the bfloat16 and float16 leaves of a model:
 
@@ -170,7 +236,11 @@ def with_master_weights(
             small steps.
         update_dtype: The dtype of the updates of half-precision leaves: by default their own,
             or float32, with which a parameter lands on the nonzero value nearest its master.
-        key: An integer or a PRNG key that seeds stochastic rounding.
+        key: An integer or a PRNG key that seeds stochastic rounding and `dither`.
+        dither: True starts each master at a random point among those that round to its parameter.
+            Use it for pretrained 16-bit weights: without it, a parameter stays where it is until
+            its master has moved by half a gap, so the model lags behind in a short or slow run.
+            It needs a residual, and with `"float32"`, `init` must be given the loaded weights.
 
     >>> tx = optax_lamb.with_master_weights(optax.sgd(2**-12))
     >>> params = grads = jnp.ones(1, jnp.bfloat16)
@@ -179,19 +249,26 @@ def with_master_weights(
     >>> float(params[0]), float(optax_lamb.master_params(state, params)[0])
     (1.0, 0.999755859375)
     """
-    masters = Masters(storage, update_dtype, key, "storage")
+    masters = Masters(storage, update_dtype, key, "storage", dither)
     inner = optax.with_extra_args_support(inner)
 
     def on_fast(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
         return inner.update(updates.fast, state, params, **extra)
 
     both = inner, optax.GradientTransformationExtraArgs(inner.init, on_fast)
-    tx, ahead = (drive(_Foreign(_allow_missing(x)), masters=masters) for x in both)
+    tx, ahead = (drive(_Foreign(_allow_missing(x), masters), masters=masters) for x in both)
+    pair = optax.LookaheadParams  # It has gradients for one half, and updates for both.
+
+    def init(params: Tree) -> MasterWeightsState:
+        state = tx.init(params)
+        if dither and isinstance(params, pair):  # Its halves start equal, so their masters must.
+            fast = state.residual.fast
+            return state._replace(residual=pair(fast, jax.tree.map(jnp.copy, fast)))
+        return state
 
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
-        pair = optax.LookaheadParams  # It has gradients for one half, and updates for both.
         if isinstance(params, pair) and not isinstance(updates, pair):
             return ahead.update(pair(updates, updates), state, params, **extra)
         return tx.update(updates, state, params, **extra)
 
-    return optax.GradientTransformationExtraArgs(tx.init, update)
+    return optax.GradientTransformationExtraArgs(init, update)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -42,7 +43,8 @@ def check_precision(tx: Any, params: Tree, **extra_args: Any) -> None:
     """
     if not hasattr(tx, "init"):
         raise TypeError(f"`tx` must be an optimizer; got a {type(tx).__name__}. Pass `tx, params`.")
-    tree = Params(params)
+    tree = Params(params, allow_quantized=True)
+    tree.refuse_quantized(_quantized_with_state(tx, tree))
     half = {name: dtype_of(x) for name, x in tree.floats.items() if is_half(x)}
     if not half:
         return
@@ -60,10 +62,14 @@ def check_precision(tx: Any, params: Tree, **extra_args: Any) -> None:
     moves = {name: _Moves(dtype) for name, dtype in half.items()}
     rounds = _ROUNDS if all(weights[name].ndim for name in half) else 4 * _ROUNDS
     for seed in range(2, 2 + rounds):
-        found, wanted = (run.go_on(weights, _STEPS) for run in runs)
+        (rounded, masters), (_, wanted) = (run.go_on(weights, _STEPS) for run in runs)
         starts, weights = weights, stand_ins(tree, seed, *_WEIGHTS)
         for name, dtype in half.items():
-            moved = moves[name].add(starts[name].astype(np.float32), found[name], wanted[name])
+            start = starts[name].astype(np.float32)
+            # A later transform may freeze a weight. Its residual then stirs, but to no effect.
+            is_frozen = np.equal(wanted[name], start)
+            found = np.where(is_frozen, rounded[name], masters[name])
+            moved = moves[name].add(start, found, wanted[name])
             if not moved.ndim and 0 < moved < 1:  # One element tells enough only if it just stalls.
                 weights[name] = np.asarray(moved / 4 / float(jnp.finfo(dtype).eps), dtype)
 
@@ -72,6 +78,15 @@ def check_precision(tx: Any, params: Tree, **extra_args: Any) -> None:
         raise ValueError(f"Leaf '{name}' loses steps in {half[name]}: {fault}.{more} {_REMEDY}")
     if stalled := next(_stalled_buffers(*runs), None):
         raise ValueError(f"The state's {stalled} has 16 bits, and loses steps. {_REMEDY}")
+
+
+def _quantized_with_state(tx: Any, tree: Params) -> list[str]:
+    """The quantized leaves that `tx` keeps a buffer for, and so does not freeze."""
+    if not tree.quantized:
+        return []
+    shapes = tree.unflatten(tree.floats | tree.quantized)
+    kept = {slot.path for slot, _ in slots(jax.eval_shape(tx.init, shapes), shapes) if slot.path}
+    return [name for name in tree.quantized if tree.paths[name] in kept]
 
 
 class _Moves:

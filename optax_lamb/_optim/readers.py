@@ -25,7 +25,7 @@ def trust_ratios(state: Any, params: Tree) -> Tree:
     [2.0, 8.0]
     """
     logs = required(state, TrustRatioState, "`lamb` or `scale_by_trust_ratio`")
-    tree = Params(params)
+    tree = Params(params, allow_quantized=True)
     ratios, has_all = logged_ratios(logs, leaf_ids(list(tree.leaves)))
     if not checks.is_traced(has_all) and not has_all:
         raise ValueError(f"The state logs ratios of leaves that `params` lacks. {REMEDY}")

@@ -73,11 +73,12 @@ class Rehearsal:
         first = jax.device_put({name: np.sign(x) for name, x in grads.items()})
         self._loop, (self.params, self.state) = loop, loop(self.params, state, first, 1)
 
-    def go_on(self, weights: Arrays, steps: int) -> Arrays:
-        """The masters after so many more steps, which start from `weights`."""
+    def go_on(self, weights: Arrays, steps: int) -> tuple[Arrays, Arrays]:
+        """The parameters and masters after so many more steps, which start from `weights`."""
         start = load_weights(self.state, self.params, self._tree.unflatten(weights))
         self.params, self.state = self._loop(*start, self._grads, steps)
-        return jax.device_get(Params(master_params(self.state, self.params)).floats)
+        masters = master_params(self.state, self.params)
+        return jax.device_get((Params(self.params).floats, Params(masters).floats))
 
 
 def _with_axes(step: Callable[..., Any], *args: Any) -> tuple[Callable[..., Any], Any]:

@@ -92,6 +92,7 @@ def momentum_sgd(
     momentum_dtype: Any = None,
     update_dtype: Any = None,
     key: Any = 0,
+    dither: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Momentum SGD for any precision, by Caffe2's and MXNet's rule:
 
@@ -116,7 +117,8 @@ def momentum_sgd(
         momentum_dtype: None, float32, bfloat16 or float16. A 16-bit trace is rounded
             stochastically, or to nearest with `master_weights=None`.
         update_dtype: As in `with_master_weights`.
-        key: An integer or a PRNG key that seeds stochastic rounding.
+        key: An integer or a PRNG key that seeds stochastic rounding and `dither`.
+        dither: As in `with_master_weights`. Set it to fine-tune pretrained 16-bit weights.
 
     Returns:
         A transformation whose state is a `MasterWeightsState` around a `MomentumSgdState`, or
@@ -136,11 +138,13 @@ def momentum_sgd(
 
     if fp32_update:
         dtype = checks.dtype("momentum_dtype", momentum_dtype, ("float32", "bfloat16", "float16"))
-        masters = Masters(master_weights, update_dtype, key, "master_weights")
+        masters = Masters(master_weights, update_dtype, key, "master_weights", dither)
         codec = buffer_codec(dtype, stochastic=master_weights is not None)
         return drive(_Trace(MomentumSgdState, rule, mask, codec, key), masters=masters)
     if master_weights is not None:
         raise ValueError("`fp32_update=False` keeps no master. Pass `master_weights=None`.")
+    if checks.switch("dither", dither):
+        raise ValueError("`fp32_update=False` keeps no master to dither. Leave `dither` out.")
     reason = " `fp32_update=False` works in float16."
     checks.dtype("momentum_dtype", momentum_dtype, ("float16",), reason)
     steps = RoundedSteps(checks.dtype("update_dtype", update_dtype, ("float16", "float32"), reason))

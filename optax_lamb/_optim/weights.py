@@ -24,7 +24,7 @@ def half_leaves(state: Any, params: Tree) -> dict[Path, Leaf]:
     """Each half-precision parameter, with its residual if it has one."""
     if find(params, MasterWeightsState):
         raise TypeError("`params` holds an optimizer's state. Pass `state, params` in this order.")
-    tree = Params(params)
+    tree = Params(params, allow_quantized=True)
     half = {tree.paths[name]: Leaf(x) for name, x in tree.floats.items() if is_half(x)}
     for found in find(state, MasterWeightsState):
         for path, x in with_paths(found.residual):
@@ -58,7 +58,7 @@ def master_params(state: Any, params: Tree) -> Tree:
     {'w': Array([1., 1.], dtype=float32)}
     """
     masters = {path: master_of(leaf) for path, leaf in half_leaves(state, params).items()}
-    tree = Params(params)
+    tree = Params(params, allow_quantized=True)
     return tree.unflatten({k: masters.get(tree.paths[k], x) for k, x in tree.leaves.items()})
 
 
@@ -67,8 +67,8 @@ def set_master_params(state: Any, params: Tree, weights: Tree) -> tuple[Tree, An
 
     The weights are rounded to the dtypes of `params`, and the state keeps the rest, as far as its
     storage can. Moments, counts and shardings stay. So does a leaf whose weight is None, or that is
-    not floating point. Where an Optax optimizer keeps a copy of the weights, as `schedule_free`
-    does, the copy moves with them.
+    no float of 16 bits or more. The new masters replace any `dither`. Where an Optax optimizer
+    keeps a copy of the weights, as `schedule_free` does, the copy moves with them.
 
     >>> weights = jnp.array([1 + 2**-20])
     >>> params = weights.astype(jnp.bfloat16)
@@ -83,7 +83,7 @@ def set_master_params(state: Any, params: Tree, weights: Tree) -> tuple[Tree, An
 
 
 def load_weights(state: Any, params: Tree, weights: Tree) -> tuple[Tree, Any]:
-    tree, half = Params(params), half_leaves(state, params)
+    tree, half = Params(params, allow_quantized=True), half_leaves(state, params)
     given = tree.gradients(weights, "tree `weights`", "Give it the structure of `params`.")
     values, new = dict(tree.leaves), {}
     for name, weight in given.items():

@@ -54,8 +54,13 @@ class Move(NamedTuple):
 class MasterCodec:
     """Keeps no master, and rounds each new weight to nearest.
 
-    Another storage overrides `_nearest` or `_update`. One with a residual also defines `_join` and
-    `_split`, which are given the parameter in float32, and the dtype that it is stored in.
+    Another storage overrides `_nearest` or `_update`. One with a residual also defines `_join`,
+    `_split` and `dither`. They are given the parameter in float32, and the dtype it is stored in.
+
+    `dither(param, noise, dtype)` turns a uniform uint32 into a residual whose master still rounds
+    to the parameter. It lies on either side with equal chance, and evenly up to the point where it
+    would round to a neighbour. A small move then carries it past that point with a chance of the
+    move over the gap on that side, so the parameter follows in expectation, even at a power of two.
     """
 
     update_dtype: np.dtype | None = None
@@ -63,6 +68,7 @@ class MasterCodec:
     is_random: ClassVar[bool] = False
     _join: ClassVar[Callable[..., Array]]
     _split: ClassVar[Callable[..., Array]]
+    dither: ClassVar[Callable[..., Array]]
 
     def decode(self, leaf: Leaf, skip: Array | None = None) -> Array:
         """The full-precision weight."""
@@ -164,6 +170,13 @@ class FloatResidual(MasterCodec):
         sealed = jnp.where(jnp.isfinite(rest), pass_gradient(bits.view(jnp.float32), rest), 0)
         return jnp.where(_rounds_away(rest, param, dtype), rest, sealed)
 
+    def dither(self, param: Array, noise: Array, dtype: np.dtype) -> Array:
+        split = SplitResidual()
+        master = split._join(param, split.dither(param, noise, dtype), dtype)
+        # The two storages break ties differently, so one draw may round to a neighbour here.
+        master = jnp.where(self._nearest(master, dtype) == param, master, param)
+        return self._split(master, param, dtype)
+
 
 class SplitResidual(MasterCodec):
     """Keeps how many float32 steps the master lies further from zero than the parameter."""
@@ -176,18 +189,22 @@ class SplitResidual(MasterCodec):
 
     def _join(self, param: Array, residual: Array, dtype: np.dtype) -> Array:
         lift = rounding.subnormal_lift(param, dtype)
-        bits = (abs(param) + lift).view(jnp.int32) + residual.astype(jnp.int32)
+        steps = residual.astype(jnp.int32)
+        if dtype == jnp.float16:  # A long residual may be left from a weight that was replaced.
+            steps = jnp.maximum(steps, -_steps_below(param, dtype))
+        bits = (abs(param) + lift).view(jnp.int32) + steps
         return _signed_like(param, bits.view(jnp.float32) - lift)
 
     def _split(self, master: Array, param: Array, dtype: np.dtype) -> Array:
         lift = rounding.subnormal_lift(param, dtype)
         magnitude = jnp.maximum(jnp.where(param < 0, -master, master) + lift, 0)
         steps = abs(magnitude).view(jnp.int32) - (abs(param) + lift).view(jnp.int32)
-        above = below = 2 ** (extra_bits(dtype) - 1)
-        if dtype == jnp.float16:  # One stands for all down to 0; below the other, steps are finer.
-            reaches_further = (abs(param) == F16_SMALLEST) | (abs(param) == F16_SMALLEST_NORMAL)
-            below = jnp.where(reaches_further, np.int32(2 * below), np.int32(below))
-        return jnp.clip(steps, -below, above - 1).astype(jnp.int16)
+        return jnp.clip(steps, -_steps_below(param, dtype), _half_gap(dtype) - 1).astype(jnp.int16)
+
+    def dither(self, param: Array, noise: Array, dtype: np.dtype) -> Array:
+        steps = _random_steps(param, noise, extra_bits(dtype))
+        is_stretched = (steps < 0) & (_steps_below(param, dtype) > _half_gap(dtype))
+        return jnp.where(is_stretched, 2 * steps + 1, steps).astype(jnp.int16)
 
 
 class ByteResidual(MasterCodec):
@@ -217,6 +234,36 @@ class ByteResidual(MasterCodec):
         magnitude = abs(jnp.maximum(jnp.where(param < 0, -master, master), 0))
         steps = (rounding.rank(magnitude, least) - rounding.rank(abs(param), least)).view(jnp.int32)
         return jnp.clip(steps >> (extra_bits(dtype) - 8), -128, 127).astype(jnp.int8)
+
+    def dither(self, param: Array, noise: Array, dtype: np.dtype) -> Array:
+        return _random_steps(param, noise, 8).astype(jnp.int8)
+
+
+def _half_gap(dtype: np.dtype) -> int:
+    """Half the distance between neighbours in `dtype`, in float32 steps."""
+    return 2 ** (extra_bits(dtype) - 1)
+
+
+def _steps_below(param: Array, dtype: np.dtype) -> Array | int:
+    """How many float32 steps closer to zero than `param` a split master may lie.
+
+    Two float16 values need twice the usual range: the smallest one, which stands for every master
+    down to 0, and the smallest normal one, below which float32's steps are finer.
+    """
+    usual = _half_gap(dtype)
+    if dtype != jnp.float16:
+        return usual
+    reaches_further = (abs(param) == F16_SMALLEST) | (abs(param) == F16_SMALLEST_NORMAL)
+    return jnp.where(reaches_further, np.int32(2 * usual), np.int32(usual))
+
+
+def _random_steps(param: Array, noise: Array, bits: int) -> Array:
+    """A uniform signed integer of so many bits.
+
+    XLA flushes float32's subnormals to zero, so no master is put below the smallest normal value.
+    """
+    steps = noise.view(jnp.int32) >> (32 - bits)
+    return jnp.where(abs(param) == np.finfo(np.float32).tiny, jnp.maximum(steps, 0), steps)
 
 
 def _signed_like(param: Array, magnitude: Array) -> Array:

@@ -67,6 +67,12 @@ def beta(name: str, value: Any) -> None:
     scalar(name, value, "in [0, 1)", lambda x: 0 <= x < 1 and np.float32(x) < 1, refuse_half=True)
 
 
+def switch(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool):
+        raise TypeError(f"`{name}` must be True or False; got {value!r}.")
+    return bool(value)
+
+
 def fp16_only(what: str, found: Any) -> None:
     if found != jnp.float16:
         raise TypeError(

@@ -74,6 +74,11 @@ def is_half(leaf: Any) -> bool:
     return is_trainable(leaf) and dtype_of(leaf) in HALF_DTYPES
 
 
+def is_quantized(leaf: Any) -> bool:
+    """Whether it is a float of 8 bits or fewer, which can only be frozen."""
+    return is_trainable(leaf) and dtype_of(leaf).itemsize < 2
+
+
 def sharded_like(x: Array, model: Any) -> Array:
     """With explicit mesh axes, sharding is part of a type, and types must not change."""
     wanted = jax.typeof(model).sharding

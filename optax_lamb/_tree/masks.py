@@ -31,7 +31,7 @@ def exclude_by_name(*patterns: str) -> Callable[[Tree], Tree]:
         ) from None
 
     def mask(params: Tree) -> Tree:
-        tree = Params(params)
+        tree = Params(params, allow_quantized=True)
         kept = {k: not any(_matches(p, path) for p in compiled) for k, path in tree.paths.items()}
         missed = [path for name, path in tree.paths.items() if kept[name]]
         # Under optax.partition, the leaves of the other groups are absent but still have paths.

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,7 +12,14 @@ import numpy as np
 from jax import Array
 
 from optax_lamb._tree.checks import is_traced
-from optax_lamb._tree.leaf import Layout, dtype_of, is_half, is_trainable, varying_axes
+from optax_lamb._tree.leaf import (
+    Layout,
+    dtype_of,
+    is_half,
+    is_quantized,
+    is_trainable,
+    varying_axes,
+)
 from optax_lamb._tree.paths import Path, Tree, distinct_names, is_absent, name_of, with_paths
 
 _USERS_LEAVES: ContextVar[dict[Path, Any] | None] = ContextVar("users_leaves", default=None)
@@ -30,9 +37,12 @@ _NO_CHANGE = _NoChange()
 
 
 class Params:
-    """A flattened tree. `leaves` has every leaf by name, and `floats` those that can be trained."""
+    """A flattened tree. `leaves` has every leaf by name, and `floats` those that can be trained.
 
-    def __init__(self, params: Tree) -> None:
+    A quantized leaf is refused, unless the caller takes no step and so has `allow_quantized`.
+    """
+
+    def __init__(self, params: Tree, allow_quantized: bool = False) -> None:
         self._treedef: Any = jax.tree.structure(params)
         pairs = with_paths(params)
         names = distinct_names([path for path, _ in pairs])
@@ -40,9 +50,16 @@ class Params:
         self.paths = {names[path]: path for path, leaf in pairs if not is_absent(leaf)}
         self.leaves = {names[path]: leaf for path, leaf in pairs if not is_absent(leaf)}
         self.floats: dict[str, Array] = {k: x for k, x in self.leaves.items() if is_trainable(x)}
-        for name, leaf in self.floats.items():
-            if dtype_of(leaf).itemsize < 2:
-                raise TypeError(f"Leaf '{name}' is {dtype_of(leaf)}. Keep it in 16 bits or more.")
+        self.quantized = {k: self.floats.pop(k) for k, x in self.leaves.items() if is_quantized(x)}
+        if not allow_quantized:
+            self.refuse_quantized(self.quantized)
+
+    def refuse_quantized(self, names: Iterable[str]) -> None:
+        for name in names:
+            raise TypeError(
+                f"Leaf '{name}' is {dtype_of(self.leaves[name])}. Keep it in 16 bits or more, or "
+                "freeze it with `optax.selective_transform` around the whole optimizer."
+            )
 
     def unflatten(self, values: Mapping[str, Any]) -> Tree:
         """A tree like the parameters, with None for the names that `values` lacks."""
@@ -78,6 +95,12 @@ class Params:
             yield
         finally:
             _USERS_LEAVES.reset(token)
+
+    def users_leaf(self, name: str) -> Any:
+        """The leaf as the user holds it: within `shown_to_masks`, ours may be its master."""
+        own = self.leaves[name]
+        users = (_USERS_LEAVES.get() or {}).get(self.paths[name], own)
+        return users if np.shape(users) == np.shape(own) else own
 
     def gradients(
         self, updates: Tree, what: str = "gradient", remedy: str = ""
@@ -149,10 +172,7 @@ class Params:
             return item is not None and type(x) is tuple and all(isinstance(y, item) for y in x)
 
         if callable(spec) and all(map(callable, jax.tree.leaves(spec))):  # Modules are callable.
-            users = _USERS_LEAVES.get() or {}
-            own = ((name, x, users.get(self.paths[name], x)) for name, x in self.leaves.items())
-            shown = {name: y if np.shape(x) == np.shape(y) else x for name, x, y in own}
-            spec = spec(self.unflatten(shown))
+            spec = spec(self.unflatten({name: self.users_leaf(name) for name in self.leaves}))
         given = dict(with_paths(spec, is_one_value)) if self.paths else {}
         remedy = "Give it the structure of the parameters or of a prefix of them."
         known = {x for path in (*self.paths.values(), *self._absent) for x in _prefixes(path)}
