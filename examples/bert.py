@@ -13,6 +13,8 @@ from flax import nnx, traverse_util
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
+import common
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -106,11 +108,6 @@ def _stored_names(path: tuple[str, ...], layers: int) -> list[str]:
     return [f"bert.encoder.layer.{layer}.{name}" for layer in range(layers)]
 
 
-def _transposed(path: tuple[str, ...], array: np.ndarray) -> np.ndarray:
-    """PyTorch and Flax store a kernel's two axes in opposite order."""
-    return np.ascontiguousarray(array.swapaxes(-1, -2) if path[-1] == "kernel" else array)
-
-
 def load(model: str) -> tuple[Config, Tokenizer, dict[str, Any]]:
     """Reads a model from a folder, or by name from Hugging Face. The weights are float32."""
 
@@ -150,7 +147,7 @@ def _stack(stored: dict[str, np.ndarray], config: Config) -> dict[str, Any]:
         if missing := [name for name in names if name not in stored]:
             raise ValueError(f"its weights lack {missing[0]}")
         array = np.stack([stored[name] for name in names], dtype=np.float32)
-        params[path] = _transposed(path, array if path[0] == "layers" else array[0])
+        params[path] = common.transposed(path, array if path[0] == "layers" else array[0])
         if params[path].shape != wanted.shape:
             raise ValueError(f"the shape of {names[0]} does not match its config.json")
     return traverse_util.unflatten_dict(params)
@@ -160,13 +157,13 @@ def save(folder: Path, config: Config, tokenizer: Tokenizer, params: dict[str, A
     """Writes a folder that `load` and the transformers library can read."""
     stored: dict[str, np.ndarray] = {}
     for path, array in traverse_util.flatten_dict(params).items():
-        array = _transposed(path, np.asarray(array))
+        array = common.transposed(path, np.asarray(array))
         names = _stored_names(path, config.num_hidden_layers)
         stored.update(zip(names, array if path[0] == "layers" else [array], strict=True))
     folder.mkdir(exist_ok=True)
     safetensors.numpy.save_file(stored, folder / "model.safetensors", {"format": "pt"})
     settings = dataclasses.asdict(config) | {"model_type": "bert"}
-    (folder / "config.json").write_text(json.dumps(settings, indent=1))
+    common.write_json(folder / "config.json", settings)
     tokenizer.save(str(folder / "tokenizer.json"))
     special = {
         f"{name}_token": f"[{name.upper()}]" for name in ("unk", "pad", "cls", "sep", "mask")
@@ -177,4 +174,4 @@ def save(folder: Path, config: Config, tokenizer: Tokenizer, params: dict[str, A
         "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
         "model_max_length": config.max_position_embeddings,
     } | {key: token for key, token in special.items() if tokenizer.token_to_id(token) is not None}
-    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_settings, indent=1))
+    common.write_json(folder / "tokenizer_config.json", tokenizer_settings)

@@ -1,13 +1,19 @@
-"""What the examples share: reading text, checking flags, and saving plots."""
+"""What the examples share: text, flags, sharding, files and plots."""
 
 import argparse
+import hashlib
+import json
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
+import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from matplotlib.figure import Figure
+from tokenizers import Tokenizer
 
 
 def read_text(path: Path | None) -> str:
@@ -27,6 +33,14 @@ def read_text(path: Path | None) -> str:
     return text
 
 
+def tokenize(text: str, tokenizer: Tokenizer) -> np.ndarray:
+    """All of the text, whatever the tokenizer is set to pad or truncate, with no tokens added."""
+    encoder = Tokenizer.from_str(tokenizer.to_str())  # A copy: the original may be exported.
+    encoder.no_padding()
+    encoder.no_truncation()
+    return np.array(encoder.encode(text, add_special_tokens=False).ids, np.int32)
+
+
 def split_rows(tokens: np.ndarray, length: int, unit: str) -> tuple[np.ndarray, np.ndarray]:
     """Cuts tokens into rows, and holds out every tenth: returns `(training, held_out)`."""
     if len(tokens) < 10 * length:
@@ -36,6 +50,11 @@ def split_rows(tokens: np.ndarray, length: int, unit: str) -> tuple[np.ndarray, 
         )
     rows = tokens[: len(tokens) // length * length].reshape(-1, length)
     return np.delete(rows, np.s_[9::10], axis=0), rows[9::10]
+
+
+def spread_rows(rows: np.ndarray, most: int) -> np.ndarray:
+    """At most so many rows, evenly spaced."""
+    return rows[:: -(-len(rows) // most)]
 
 
 def positive_int(text: str) -> int:
@@ -54,6 +73,38 @@ def positive_float(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"must be above 0, not {text}")
     return float(text)
+
+
+def check_batch(rows: int) -> None:
+    if rows % jax.device_count():
+        raise SystemExit(f"--batch must be a multiple of the {jax.device_count()} devices.")
+
+
+def shardings(tree: Any, mesh: Mesh) -> Any:
+    """Splits the last axis of every matrix that divides evenly, and replicates the rest."""
+
+    def of_leaf(leaf: Any) -> NamedSharding:
+        if leaf.ndim < 2 or leaf.shape[-1] % mesh.size:
+            return NamedSharding(mesh, PartitionSpec())
+        return NamedSharding(mesh, PartitionSpec(*[None] * (leaf.ndim - 1), "data"))
+
+    return jax.tree.map(of_leaf, tree)
+
+
+def transposed(path: tuple[str, ...], array: np.ndarray) -> np.ndarray:
+    """PyTorch and Flax store a kernel's two axes in opposite order."""
+    return np.ascontiguousarray(array.swapaxes(-1, -2) if path[-1] == "kernel" else array)
+
+
+def hash_of(arrays: Iterable[np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(array.tobytes())
+    return digest.hexdigest()[:16]
+
+
+def write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value, indent=1, ensure_ascii=False), encoding="utf-8")
 
 
 def make_folder(path: Path) -> None:

@@ -18,15 +18,12 @@ class Batch(NamedTuple):
 
 class MaskedText:
     def __init__(self, text: str, tokenizer: Tokenizer, length: int) -> None:
-        encoder = Tokenizer.from_str(tokenizer.to_str())  # A copy: the original is exported.
-        encoder.no_padding()
-        encoder.no_truncation()
-        special: list[Any] = [encoder.token_to_id(token) for token in ("[CLS]", "[SEP]", "[MASK]")]
+        special: list[Any] = [tokenizer.token_to_id(x) for x in ("[CLS]", "[SEP]", "[MASK]")]
         if None in special:
             raise SystemExit("The tokenizer of --model needs the tokens [CLS], [SEP] and [MASK].")
         self._start, self._end, self._mask = special
-        self._vocabulary = encoder.get_vocab_size()
-        tokens = np.array(encoder.encode(text, add_special_tokens=False).ids, np.int32)
+        self._vocabulary = tokenizer.get_vocab_size()
+        tokens = common.tokenize(text, tokenizer)
         self.training, self._held_out = common.split_rows(tokens, length - 2, "tokens")
 
     def batch(self, seed: int, step: int, shape: tuple[int, ...]) -> Batch:
@@ -35,7 +32,7 @@ class MaskedText:
         return self._corrupt(self.training[rng.integers(len(self.training), size=shape)], rng)
 
     def held_out(self, most_rows: int) -> Batch:
-        rows = self._held_out[:: -(-len(self._held_out) // most_rows)]
+        rows = common.spread_rows(self._held_out, most_rows)
         return self._corrupt(rows, np.random.default_rng(0))
 
     def _corrupt(self, rows: np.ndarray, rng: np.random.Generator) -> Batch:

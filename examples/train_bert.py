@@ -6,8 +6,6 @@ Run the same command again to resume after an interruption.
 import argparse
 import dataclasses
 import functools
-import hashlib
-import json
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from matplotlib.ticker import MaxNLocator
@@ -24,6 +21,7 @@ from tqdm import trange
 import bert
 import common
 import optax_lamb
+import resuming
 from masked_text import Batch, MaskedText
 
 DECAYED = optax_lamb.exclude_by_name("bias", "norm")
@@ -72,34 +70,6 @@ def held_out_loss(graph: Any, params: Any, batch: Batch) -> jax.Array:
     return jax.lax.map(of_row, batch, batch_size=16).mean()
 
 
-def shardings(tree: Any, mesh: Mesh) -> Any:
-    """Splits the last axis of every matrix that divides evenly, and replicates the rest."""
-
-    def of_leaf(leaf: Any) -> NamedSharding:
-        if leaf.ndim < 2 or leaf.shape[-1] % mesh.size:
-            return NamedSharding(mesh, PartitionSpec())
-        return NamedSharding(mesh, PartitionSpec(*[None] * (leaf.ndim - 1), "data"))
-
-    return jax.tree.map(of_leaf, tree)
-
-
-def claim_folder(out: Path, settings: dict[str, Any]) -> None:
-    """Makes sure that `out` is new, or holds a run with the same settings."""
-    common.make_folder(out)
-    record = out / "settings.json"
-    if not any(out.iterdir()):
-        record.write_text(json.dumps(settings, indent=1))
-    try:
-        saved = json.loads(record.read_bytes())
-    except (OSError, ValueError):
-        raise SystemExit(f"--out {out} holds other files. Give a new or empty folder.") from None
-    if changed := [f"{k} was {saved.get(k)}" for k, v in settings.items() if saved.get(k) != v]:
-        raise SystemExit(
-            f"--out {out} holds a run with another configuration: {'; '.join(changed)}. "
-            "Use its settings to resume it, or give another --out."
-        )
-
-
 def plot(history: dict[str, np.ndarray], path: Path) -> None:
     figure, (left, right) = common.new_plot(2)
     steps = len(history["loss"])
@@ -119,9 +89,9 @@ def train(args: argparse.Namespace, config: bert.Config, weights: Any, text: Mas
     """Trains from the last checkpoint, if there is one. Returns float32 weights and a history."""
     mesh, tx = Mesh(jax.devices(), ("data",)), make_optimizer(args)
     graph, held_out = bert.abstract(config)[0], text.held_out(args.held_out_rows)
-    params = jax.device_put(optax.tree.cast(weights, jnp.bfloat16), shardings(weights, mesh))
+    params = jax.device_put(optax.tree.cast(weights, jnp.bfloat16), common.shardings(weights, mesh))
     optax_lamb.check_precision(tx, params)
-    layout = shardings((params, jax.eval_shape(tx.init, params), np.zeros(())), mesh)
+    layout = common.shardings((params, jax.eval_shape(tx.init, params), np.zeros(())), mesh)
     state = jax.jit(tx.init, out_shardings=layout[1])(params)
     params, state = optax_lamb.set_master_params(state, params, weights)
     step = jax.jit(
@@ -137,12 +107,9 @@ def train(args: argparse.Namespace, config: bert.Config, weights: Any, text: Mas
         "held_out": np.zeros(2),
     }
 
-    options = ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
-    with ocp.CheckpointManager(args.out.resolve() / "checkpoints", options=options) as manager:
-        if start := manager.latest_step() or 0:
-            target = ocp.args.StandardRestore((params, state, history))
-            params, state, history = manager.restore(start, args=target)
-            print(f"Resuming after step {start}")
+    with resuming.Checkpoints(args.out / "checkpoints") as checkpoints:
+        if start := checkpoints.steps_done:
+            params, state, history = checkpoints.restore((params, state, history))
         else:
             history["held_out"][0] = held_out_loss(graph, params, held_out)
         for i in (bar := trange(start, args.steps, initial=start, total=args.steps)):
@@ -154,8 +121,7 @@ def train(args: argparse.Namespace, config: bert.Config, weights: Any, text: Mas
             history["ratios"][i] = [ratios[name]["kernel"] for name in PLOTTED]
             bar.set_postfix(loss=f"{history['loss'][i]:.3f}")
             if (i + 1) % args.save_every == 0 or i + 1 == args.steps:
-                manager.save(i + 1, args=ocp.args.StandardSave((params, state, history)))
-                manager.wait_until_finished()
+                checkpoints.save(i + 1, (params, state, history))
     history["held_out"][1] = held_out_loss(graph, params, held_out)
     return optax_lamb.master_params(state, params), history
 
@@ -179,8 +145,7 @@ def argument_parser() -> argparse.ArgumentParser:
 
 def main(argv: list[str] | None = None) -> None:
     args = argument_parser().parse_args(argv)
-    if args.batch % jax.device_count():
-        raise SystemExit(f"--batch must be a multiple of the {jax.device_count()} devices.")
+    common.check_batch(args.batch)
     raw_text = common.read_text(args.text)
     config, tokenizer, weights = bert.load(args.model)
     if not 3 <= args.length <= config.max_position_embeddings:
@@ -190,10 +155,8 @@ def main(argv: list[str] | None = None) -> None:
     free = ("text", "model", "out", "save_every")
     settings = {k: v for k, v in vars(args).items() if k not in free} | dataclasses.asdict(config)
     for name, arrays in (("text", [text.training]), ("model", jax.tree.leaves(weights))):
-        settings[f"{name} hash"] = hashlib.sha256(
-            b"".join(x.tobytes() for x in arrays)
-        ).hexdigest()[:16]
-    claim_folder(args.out, settings)
+        settings[f"{name} hash"] = common.hash_of(arrays)
+    resuming.claim_folder(args.out, settings)
 
     masters, history = train(args, config, weights, text)
     print("Held-out loss: {:.4f} -> {:.4f}".format(*history["held_out"]))

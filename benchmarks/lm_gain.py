@@ -1,0 +1,121 @@
+"""How much of an fp32 run's gain in held-out loss the bf16 parameters of the LM example get.
+
+It takes the example's flags. All runs start from the same weights, and see the same batches.
+It imports the example, so run it with PYTHONPATH=examples.
+"""
+
+import argparse
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax.sharding import Mesh
+from tqdm import trange
+
+import finetune_lm
+import optax_lamb
+import train_bert
+import workloads
+from bert_drift import unstacked_lamb
+from finetune_lm import MODES, Run, Text, held_out_loss
+from llama_files import Source
+
+OURS = {
+    "2-byte": MODES["2-byte"],
+    "12-byte-undithered": MODES["12-byte"] | {"dither": False},
+    "12-byte": MODES["12-byte"],
+    "3-byte-undithered": MODES["3-byte"] | {"dither": False},
+    "3-byte": MODES["3-byte"],
+}
+RUNS = ["optax-bf16", *OURS]
+
+
+def on_plain_dicts(tx: optax.GradientTransformation) -> optax.GradientTransformation:
+    def update(grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
+        updates, state = tx.update(nnx.to_pure_dict(grads), state, nnx.to_pure_dict(params))
+        return nnx.State(updates), state
+
+    return optax.GradientTransformation(lambda params: tx.init(nnx.to_pure_dict(params)), update)
+
+
+def plan_run(name: str, args: argparse.Namespace) -> Run:
+    options = {"learning_rate": args.learning_rate, "weight_decay": 0.0}
+    is_lamb = args.optimizer == "lamb"
+    if name in OURS:
+        lamb = functools.partial(optax_lamb.lamb, layer_axes=layer_axes)
+        factory: Any = lamb if is_lamb else optax_lamb.adamw
+        return Run(name, factory(**options, **OURS[name], key=args.seed))
+    tx = on_plain_dicts(unstacked_lamb(**options)) if is_lamb else optax.adamw(**options)
+    return Run(name, tx, jnp.float32 if name == "optax-fp32" else jnp.bfloat16, has_masters=False)
+
+
+def layer_axes(params: nnx.State) -> nnx.State:
+    return nnx.State(train_bert.layer_axes(dict(params)))
+
+
+class Snapshot(NamedTuple):
+    loss: float
+    loss_of_masters: float
+    weights: list[np.ndarray]  # The trained parameters, on the host.
+
+
+def snapshots(run: Run, args: argparse.Namespace, source: Source, text: Text) -> Iterator[Snapshot]:
+    """One after each number of steps in --after."""
+    mesh = Mesh(jax.devices(), ("data",))
+    step, graph, changing, frozen = finetune_lm.start(args, source, run, mesh)
+    for first, last in zip([0, *args.after], args.after, strict=False):
+        for done in trange(first + 1, last + 1, desc=run.name):
+            rows = text.batch(args.seed, done, args.batch)
+            changing, _ = jax.block_until_ready(step(changing, frozen, rows))
+        model, optimizer = nnx.merge(graph, changing, frozen, copy=True)
+        params = nnx.state(model, optimizer.wrt)
+        weights = [np.array(x) for x in jax.tree.leaves(params)]
+        loss = of_masters = float(held_out_loss(model, text.held_out))
+        if jax.tree.leaves(optax.tree.get(optimizer.opt_state, "residual")):
+            nnx.update(model, optax_lamb.master_params(optimizer.opt_state, params))
+            of_masters = float(held_out_loss(model, text.held_out))
+        yield Snapshot(loss, of_masters, weights)
+
+
+def distance(a: Snapshot, b: Snapshot) -> float:
+    differences = (np.float32(x) - np.float32(y) for x, y in zip(a.weights, b.weights, strict=True))
+    return float(np.sqrt(sum(np.square(x).sum(dtype=float) for x in differences)))
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = finetune_lm.argument_parser()
+    parser.add_argument("--optimizer", choices=["adamw", "lamb"], default="adamw")
+    parser.add_argument("--after", nargs="+", type=int, default=[40, 200], help="rising steps")
+    parser.add_argument("--only", nargs="+", choices=RUNS, default=RUNS)
+    args = parser.parse_args(argv)
+    source, text = finetune_lm.read_inputs(args)
+    source.open_weights()
+    baseline, no_steps = plan_run("optax-fp32", args), argparse.Namespace(**vars(args))
+    no_steps.after = [0]
+    (start,) = snapshots(baseline, no_steps, source, text)
+    wanted = list(snapshots(baseline, args, source, text))
+
+    def row(name: str, steps: int, found: Snapshot, fp32: Snapshot) -> dict[str, Any]:
+        gain = start.loss - fp32.loss
+        return {
+            "run": name,
+            "steps": steps,
+            "held-out loss": f"{found.loss:.5f}",
+            "% of fp32's gain": 100 * (start.loss - found.loss) / gain,
+            "by its masters": 100 * (start.loss - found.loss_of_masters) / gain,
+            "distance, in fp32's moves": distance(found, fp32) / distance(start, fp32),
+        }
+
+    for name in [baseline.name, *args.only]:
+        found = snapshots(plan_run(name, args), args, source, text) if name in RUNS else wanted
+        rows = [row(name, *x) for x in zip(args.after, found, wanted, strict=True)]
+        workloads.print_table(f"From a held-out loss of {start.loss:.5f}", rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""A compact Flax NNX decoder of Llama's shape, with optional LoRA adapters.
+
+Its modules have the names that `transformers` gives them. The layers are stacked for a scan.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+
+class RopeScaling(NamedTuple):
+    """Slows long waves by `factor`. It spares the short ones, and blends those in between."""
+
+    factor: float = 1.0
+    # Both count the turns that a wave makes within the context that the model first learned.
+    low_freq_factor: float = 1e30
+    high_freq_factor: float = 2e30
+    original_max_position_embeddings: int = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    longest_row: int
+    rms_norm_eps: float
+    rope_theta: float
+    rope_scaling: RopeScaling
+    tie_word_embeddings: bool
+    biased: tuple[str, ...]  # The projections that have a bias.
+    normalises_heads: bool  # Whether each head's query and key go through a norm.
+
+
+def _rotated(x: jax.Array, config: Config) -> jax.Array:
+    """Rotary position embedding of `(rows, length, heads, head_dim)`."""
+    factor, low, high, context = config.rope_scaling
+    speeds = config.rope_theta ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
+    speeds *= np.interp(context * speeds / (2 * np.pi), [low, high], [1 / factor, 1])
+    angles = jnp.arange(x.shape[1])[:, None, None] * speeds.astype(np.float32)
+    cos, sin, (a, b) = jnp.cos(angles), jnp.sin(angles), jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+
+
+class Layer(nnx.Module):
+    def __init__(self, config: Config, rank: int | None, dtype: Any, rngs: nnx.Rngs) -> None:
+        def linear(name: str, inputs: int, outputs: int) -> nnx.Linear:
+            options = {"use_bias": name in config.biased, "param_dtype": dtype, "rngs": rngs}
+            if rank is None:
+                return nnx.Linear(inputs, outputs, **options)
+            return nnx.LoRALinear(
+                inputs, outputs, lora_rank=rank, lora_param_dtype=dtype, **options
+            )
+
+        def norm(width: int) -> nnx.RMSNorm:
+            return nnx.RMSNorm(width, epsilon=config.rms_norm_eps, param_dtype=dtype, rngs=rngs)
+
+        self.config, width, wide = config, config.hidden_size, config.intermediate_size
+        queries = config.num_attention_heads * config.head_dim
+        keys = config.num_key_value_heads * config.head_dim
+        self.input_layernorm, self.post_attention_layernorm = norm(width), norm(width)
+        self.q_proj = linear("q_proj", width, queries)
+        self.k_proj = linear("k_proj", width, keys)
+        self.v_proj = linear("v_proj", width, keys)
+        self.o_proj = linear("o_proj", queries, width)
+        self.gate_proj = linear("gate_proj", width, wide)
+        self.up_proj = linear("up_proj", width, wide)
+        self.down_proj = linear("down_proj", wide, width)
+        if config.normalises_heads:
+            self.q_norm, self.k_norm = norm(config.head_dim), norm(config.head_dim)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y, by_head = self.input_layernorm(x), (*x.shape[:2], -1, self.config.head_dim)
+        q, k, v = (f(y).reshape(by_head) for f in (self.q_proj, self.k_proj, self.v_proj))
+        if self.config.normalises_heads:
+            q, k = self.q_norm(q), self.k_norm(k)
+        q, k = _rotated(q, self.config), _rotated(k, self.config)
+        attended = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+        x += self.o_proj(attended.reshape(*x.shape[:2], -1))
+        y = self.post_attention_layernorm(x)
+        return x + self.down_proj(nnx.silu(self.gate_proj(y)) * self.up_proj(y))
+
+
+class Llama(nnx.Module):
+    """Takes rows without padding, and has no dropout. A `rank` gives each projection an adapter."""
+
+    def __init__(self, config: Config, rank: int | None, dtype: Any, rngs: nnx.Rngs) -> None:
+        options: dict[str, Any] = {"param_dtype": dtype, "rngs": rngs}
+        self.config, width = config, config.hidden_size
+        keys = jax.random.split(rngs(), config.num_hidden_layers)
+        self.layers = nnx.vmap(lambda key: Layer(config, rank, dtype, nnx.Rngs(key)))(keys)
+        self.embed_tokens = nnx.Embed(config.vocab_size, width, **options)
+        self.embed_tokens.dtype = None  # Like the other modules, follow a cast of the parameters.
+        self.norm = nnx.RMSNorm(width, epsilon=config.rms_norm_eps, **options)
+        if not config.tie_word_embeddings:
+            self.lm_head = nnx.Linear(width, config.vocab_size, use_bias=False, **options)
+
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        """The float32 logits of the token that follows each of these."""
+        stack = nnx.scan(lambda x, layer: layer(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+        x = self.norm(stack(self.embed_tokens(tokens), self.layers))
+        head = self.embed_tokens.attend if self.config.tie_word_embeddings else self.lm_head
+        return head(x).astype(jnp.float32)
