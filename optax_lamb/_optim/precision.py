@@ -67,8 +67,7 @@ def check_precision(tx: Any, params: Tree, **extra_args: Any) -> None:
         for name, dtype in half.items():
             start = starts[name].astype(np.float32)
             # A later transform may freeze a weight. Its residual then stirs, but to no effect.
-            is_frozen = np.equal(wanted[name], start)
-            found = np.where(is_frozen, rounded[name], masters[name])
+            found: Any = np.where(wanted[name] == start, rounded[name], masters[name])
             moved = moves[name].add(start, found, wanted[name])
             if not moved.ndim and 0 < moved < 1:  # One element tells enough only if it just stalls.
                 weights[name] = np.asarray(moved / 4 / float(jnp.finfo(dtype).eps), dtype)
