@@ -48,7 +48,7 @@ def test_a_run_resumed_in_a_new_process_equals_the_unbroken_one(tmp_path):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_released_state_loads_and_takes_its_known_step(name):
+def test_a_released_state_loads_and_takes_its_known_step(name, released_noise):
     """These files are the format. Never write them again; add new ones beside them."""
     data = (SAVED / f"{name}.msgpack").read_bytes()
     target = {"before": template(name), "grads": template(name)[0], "after": template(name)}
@@ -87,7 +87,7 @@ def test_a_released_nnx_checkpoint_loads_and_takes_its_known_step():
     assert_resumes_the_released_nnx_run(*nnx.split(nnx_cases.build()))
 
 
-def test_a_released_packed_nnx_state_loads_and_takes_its_known_step():
+def test_a_released_packed_nnx_state_loads_and_takes_its_known_step(released_noise):
     saved = serialization.msgpack_restore((SAVED / "nnx-packed.msgpack").read_bytes())
     modules = nnx_cases.build(tx=nnx_cases.PACKED)
     pairs, structure = jax.tree.flatten_with_path(nnx.state(modules))

@@ -1,4 +1,5 @@
 import itertools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from helpers import (
     repeat,
     run,
 )
+from optax_lamb._math.rounding import random_bits, step_seed
 
 N = 2**18
 
@@ -97,6 +99,38 @@ def test_bits_are_unrelated_across_leaves_buffers_steps_keys_and_positions():
     coins += [np.roll(coins[0], shift) for shift in (1, 2, 64)]
     correlations = np.corrcoef(reference.f64(coins)) - np.eye(len(coins))
     assert np.abs(correlations).max() < 4.5 / N**0.5
+
+
+def draws(shape, positions):
+    """The bits at these positions, by step. No others are computed, so the leaf may be huge."""
+
+    def indices(dtype, shape, axis):
+        return jnp.asarray(np.array(positions)[:, axis].astype(dtype))
+
+    seeds = step_seed(0, jnp.arange(5000))
+    with mock.patch("jax.lax.broadcasted_iota", indices):
+        return np.asarray(random_bits(seeds[:, None], shape))
+
+
+@pytest.mark.parametrize(
+    ("shape", "positions"),
+    [
+        ((4096, 4096), [(0, 0), (0, 1), (2048, 0), (4095, 4095)]),
+        ((32, 4096, 4096), [(0, 0, 0), (16, 0, 0), (31, 4095, 4095)]),
+        ((256, 4096, 4096), [(0, 0, 0), (1, 0, 0), (255, 4095, 4095)]),
+        ((4, 256, 4096, 4096), [(0, 0, 0, 0), (1, 0, 0, 0), (0, 1, 0, 0), (1, 1, 0, 0)]),
+        ((2**20, 2**13), [(0, 0), (2**19, 0), (0, 1)]),
+        ((2**33 + 5,), [(0,), (1,), (2**32,), (2**33,)]),
+    ],
+    ids=lambda x: str(x) if isinstance(x, tuple) else "",
+)
+def test_every_position_gets_fresh_uniform_bits_of_its_own_at_every_step(shape, positions):
+    bits = draws(shape, positions)
+    assert [len(set(column)) for column in bits.T] == [5000] * len(positions)
+    coins = (bits[..., None] >> np.arange(32) & 1).reshape(5000, -1)  # Each bit of each position.
+    assert abs(coins.mean(axis=0) - 0.5).max() < 4.5 * 0.5 / 5000**0.5
+    pairs = np.corrcoef(np.hstack([coins[1:], coins[:-1]]).T)  # Also with the step before.
+    assert abs(pairs - np.eye(len(pairs))).max() < 5.5 / 5000**0.5
 
 
 def test_every_spelling_of_a_key_gives_the_same_bits():

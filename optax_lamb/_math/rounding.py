@@ -5,7 +5,9 @@ XLA may drop a narrowing cast that a widening cast follows, so a cast alone does
 """
 
 import functools
+import math
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -120,17 +122,31 @@ def salt(leaf_name: str, buffer: str) -> np.uint32:
 
 
 def random_bits(seed: Array, shape: tuple[int, ...]) -> Array:
-    """A uint32 for each position.
+    """A uint32 for each position. At any one position, no two seeds give the same bits.
 
     A hash of the position fuses into the loop that uses it, in about ten integer operations.
     `jax.random.bits` runs twenty rounds of Threefry.
     """
-    counter = seed
+    # Each seed picks a stretch of one long sequence. Two leaves' seeds differ by a constant, so
+    # this bijection is needed to keep their stretches from overlapping alike at every step.
+    counter = seed * (2 * seed + 1)
+    # Every operation depends on the seed. XLA would lift one that does not out of a training loop,
+    # and store its result.
     for axis, size in enumerate(shape):
-        position = lax.broadcasted_iota(jnp.uint32, shape, axis)
-        counter = counter * jnp.asarray(size, jnp.uint32) + position
-    # With a stride of its own, one seed's sequence is not a shifted copy of another's.
-    return _mix(counter * (seed | 1))
+        index = lax.broadcasted_iota(jnp.uint32, shape, axis)
+        if _outnumbers_uint32([size]):  # `index` wraps around, but a float tells the laps apart.
+            laps = lax.broadcasted_iota(jnp.float32, shape, axis).view(jnp.uint32)
+            counter = _mix(_mix(counter + laps) + index)
+        elif _outnumbers_uint32(shape[axis:]):  # Each slice along this axis gets its own stretch.
+            counter = _mix(counter + index)
+        else:  # An even factor would shift bits of the seed out.
+            counter = counter * (jnp.asarray(size, jnp.uint32) | 1) + index
+    return _mix(counter)
+
+
+def _outnumbers_uint32(sizes: Sequence[int]) -> bool:
+    """Whether `random_bits` cannot number the positions along these axes in 32 bits."""
+    return math.prod(x | 1 for x in sizes if not jax.export.is_symbolic_dim(x)) > 2**32
 
 
 def _mix(x: Array) -> Array:

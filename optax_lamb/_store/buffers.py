@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from optax_lamb._backend.fusion import cast_exact
-from optax_lamb._math.rounding import HALF_DTYPES, narrow, random_bits, round_with_noise, wide_dtype
+from optax_lamb._math import rounding
+from optax_lamb._math.rounding import HALF_DTYPES, narrow, round_with_noise, wide_dtype
 from optax_lamb._tree import dtype_of
 
 Arrays = Sequence[Array]
@@ -58,7 +59,8 @@ class StochasticBuffers(BufferCodec):
 
     def encode(self, values: Arrays, seeds: Arrays) -> tuple[Array, ...]:
         def rounded(x: Array, seed: Array) -> Array:
-            x = round_with_noise(x.astype(jnp.float32), self.dtype, random_bits(seed, x.shape))
+            noise = rounding.random_bits(seed, x.shape)
+            x = round_with_noise(x.astype(jnp.float32), self.dtype, noise)
             return cast_exact(x, self.dtype, read_back=True)
 
         return tuple(values if jnp.iscomplexobj(values[0]) else map(rounded, values, seeds))

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optax_lamb._math.rounding import NEAREST, from_rank, random_bits, rank, with_sign
+from optax_lamb._math import rounding
+from optax_lamb._math.rounding import NEAREST, from_rank, rank, with_sign
 from optax_lamb._store.buffers import Arrays, BufferCodec
 from optax_lamb._tree import checks
 
@@ -42,7 +43,7 @@ class PackedMoments(BufferCodec):
 
     def encode(self, values: Arrays, seeds: Arrays) -> tuple[Array, ...]:
         mu, nu = (_constant(x.astype(jnp.float32)) for x in values)
-        noise = random_bits(seeds[0], mu.shape)
+        noise = rounding.random_bits(seeds[0], mu.shape)
         # Only an element with no `mu` at all may become the word 0.
         least = jnp.where(mu == 0, np.float32(_LEAST_SCALE), np.float32(1.125 * _LEAST_SCALE))
         bits = _bent(jnp.maximum(jnp.sqrt(nu), least).view(jnp.uint32))
