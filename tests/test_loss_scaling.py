@@ -71,13 +71,63 @@ def test_the_scale_grows_and_backs_off_within_its_bounds():
 def test_with_hysteresis_every_bad_step_is_skipped_but_a_lone_one_keeps_the_scale():
     tx = ol.with_loss_scaling(optax.sgd(1.0), initial_scale=16, hysteresis=3)
     state, scales = tx.init(jnp.ones(1)), []
-    for grad in [np.inf, np.inf, 16, *[np.nan] * 4, 4, np.inf]:
+    for grad in [np.inf, np.inf, 16, *[np.nan] * 4, 2, np.inf]:
         updates, state = tx.update(jnp.float32([grad]), state)
         assert updates == (-1 if np.isfinite(grad) else 0)
         scales.append(float(state.scale))
-    assert scales == [16, 16, 16, 16, 16, 8, 4, 4, 4]
+    assert scales == [16, 16, 16, 8, 8, 4, 2, 2, 1]
     with pytest.raises(ValueError, match="`hysteresis`"):
         ol.with_loss_scaling(optax.sgd(1.0), hysteresis=0)
+
+
+def scales_after(overflows, **options):
+    """The scale and `finite_steps` after each of these steps, from a scale of 1."""
+    tx = ol.with_loss_scaling(
+        optax.identity(), initial_scale=1, min_scale=2.0**-100, max_scale=2.0**100, **options
+    )
+
+    def step(state, overflow):
+        _, state = tx.update(jnp.where(overflow, jnp.inf, jnp.ones(1)), state)
+        return state, (state.scale, state.finite_steps)
+
+    return jax.lax.scan(step, tx.init(jnp.ones(1)), np.array(overflows, bool))[1]
+
+
+@pytest.mark.parametrize("hysteresis", [1, 2])
+def test_up_to_a_hysteresis_of_two_the_scale_is_that_of_deepspeed_and_megatron(hysteresis):
+    overflows = np.random.default_rng(0).random(400) < 0.15
+    scale, clean, forgiven, wanted = 1.0, 0, 0, []
+    for overflow in overflows:
+        clean = 0 if overflow else clean + 1
+        if overflow and forgiven < hysteresis - 1:
+            forgiven += 1
+        elif overflow:
+            scale /= 2
+        elif clean % 5 == 0:
+            scale, forgiven = scale * 2, 0
+        wanted.append(scale)
+    assert scales_after(overflows, growth_interval=5, hysteresis=hysteresis)[0].tolist() == wanted
+
+
+@pytest.mark.parametrize("hysteresis", [2, 3])
+def test_a_lone_overflow_keeps_the_scale_but_puts_off_its_growth(hysteresis):
+    scales, finite = scales_after(
+        [0, 0, 1, 0, 0, 0, 0, 1, 0], growth_interval=3, hysteresis=hysteresis
+    )
+    assert scales.tolist() == [1, 1, 1, 1, 1, 2, 2, 2, 2]
+    assert finite.tolist() == [1, 2, 0, 1, 2, 3, 4, 0, 1]
+
+
+@pytest.mark.parametrize("hysteresis", [2, 3, 4])
+@pytest.mark.parametrize("pattern", [[1, 8], [1, 8, 8], [1] * 49 + [8]], ids=len)
+def test_overflows_that_keep_coming_bring_the_scale_down(pattern, hysteresis):
+    tx = ol.with_loss_scaling(optax.identity(), hysteresis=hysteresis)
+
+    def step(state, grad):
+        return tx.update((grad * ol.loss_scale(state)).astype(F16)[None], state)[1], None
+
+    state, _ = jax.lax.scan(step, tx.init(jnp.ones(1, F16)), np.resize(pattern, 1000))
+    assert state.scale == 2**12 and state.total_skipped < 10
 
 
 def test_a_fixed_scale_still_skips():

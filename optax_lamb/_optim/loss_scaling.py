@@ -21,7 +21,8 @@ class LossScaleState(NamedTuple):
 
     Attributes:
         scale: float32. What to multiply the next loss by.
-        finite_steps: int32. Finite steps since the scale last grew or a step was skipped.
+        finite_steps: int32. Finite steps since one was skipped. With a `hysteresis` of 1, it also
+            starts again when the scale grows.
         total_skipped: int32. Steps skipped in all.
         consecutive_skipped: int32. Steps skipped since the last finite one.
         inner_state: The state of the inner optimizer.
@@ -63,8 +64,7 @@ def with_loss_scaling(
     """Loss scaling for any optimizer. Multiply the loss by `loss_scale(state)`; then each step:
 
         grad = float32(grad) / scale
-        if any element is inf or NaN: skip the step, and from the hysteresis-th such step in a
-            row, scale *= backoff_factor
+        if any element is inf or NaN: skip the step, and scale *= backoff_factor
         else: run `inner`, and after growth_interval such steps in a row, scale *= growth_factor
 
     A skipped step leaves the parameters and all of the inner state as they were. Make this the
@@ -81,7 +81,9 @@ def with_loss_scaling(
         min_scale: The least scale.
         max_scale: The greatest scale.
         axis_name: The axes of `shard_map` or `pmap` whose shards must agree on skipping.
-        hysteresis: A positive integer. Above 1, a lone bad batch leaves the scale as it is.
+        hysteresis: A positive integer. Above 1, a lone bad batch leaves the scale as it is. A
+            skipped step then lowers it only if it is at least the hysteresis-th in a row, or at
+            least that in the run and under `growth_interval` finite steps after another.
 
     >>> tx = optax_lamb.with_loss_scaling(optax_lamb.momentum_sgd(0.25))
     >>> params = jnp.ones(1, jnp.float16)
@@ -103,16 +105,23 @@ def with_loss_scaling(
         scale = jnp.array(initial_scale, jnp.float32)
         return LossScaleState(scale, finite, total, in_a_row, inner.init(params))
 
-    def next_scale(state: LossScaleState, in_a_row: Array) -> tuple[Array, Array]:
-        finite_steps = jnp.where(in_a_row > 0, 0, optax.safe_increment(state.finite_steps))
-        if growth_interval is None:
-            return state.scale, finite_steps
+    def next_scale(state: LossScaleState, total: Array, in_a_row: Array) -> tuple[Array, Array]:
+        """The new `scale` and `finite_steps`, from the counts of skips that include this step."""
+        is_skipped = in_a_row > 0
+        finite_steps = jnp.where(is_skipped, 0, optax.safe_increment(state.finite_steps))
         factors = growth_factor, backoff_factor, min_scale, max_scale
         growth, backoff, lowest, highest = formulas.cast_like(state.scale, factors)
-        grow = finite_steps >= jnp.asarray(growth_interval, jnp.int32)
-        fall = in_a_row >= jnp.asarray(hysteresis, jnp.int32)
+        if growth_interval is None:
+            return jnp.clip(state.scale, lowest, highest), finite_steps
+
+        interval, patience = (jnp.asarray(x, jnp.int32) for x in (growth_interval, hysteresis))
+        recurs = (state.finite_steps > 0) & (state.finite_steps < interval) & (total >= patience)
+        fall = (in_a_row >= patience) | (is_skipped & recurs)
+        # To tell a lone overflow from one that recurs, `finite_steps` must count on past a growth.
+        restarts = (patience == 1) & (finite_steps >= interval)
+        grow = restarts | (~is_skipped & (finite_steps % interval == 0))
         scale = state.scale * jnp.where(fall, backoff, jnp.where(grow, growth, 1))
-        return jnp.clip(scale, lowest, highest), jnp.where(grow, 0, finite_steps)
+        return jnp.clip(scale, lowest, highest), jnp.where(restarts, 0, finite_steps)
 
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
         checks.state(state, LossScaleState)
@@ -128,7 +137,8 @@ def with_loss_scaling(
         inner_state = jax.tree.map(skip.select, state.inner_state, inner_state)
         total = jnp.where(flag, optax.safe_increment(state.total_skipped), state.total_skipped)
         in_a_row = jnp.where(flag, optax.safe_increment(state.consecutive_skipped), 0)
-        return steps, LossScaleState(*next_scale(state, in_a_row), total, in_a_row, inner_state)
+        scale, finite_steps = next_scale(state, total, in_a_row)
+        return steps, LossScaleState(scale, finite_steps, total, in_a_row, inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
