@@ -196,5 +196,5 @@ def test_a_dither_that_can_do_nothing_gets_a_warning():
     with pytest.warns(UserWarning, match="`dither` does nothing for leaf 'w'.*only its shape"):
         ol.with_master_weights(optax.adam(0.1), dither=True).init(shapes)
     inner, params = ol.adamw(0.1, dither=True), {"w": jnp.ones(2, BF16)}
-    with pytest.warns(UserWarning, match="'w': an outer `with_master_weights`"):
+    with pytest.warns(UserWarning, match="`dither=True` does nothing.*outer `with_master_weights`"):
         ol.with_master_weights(inner).init(params)

@@ -114,3 +114,26 @@ def test_state_bytes(name, size):
 
 def test_full_precision_leaves_have_no_residual():
     assert jax.tree.leaves(ol.lamb(0.1).init(random_tree(0)).residual) == []
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [
+        ({"master_weights": "split8"}, "storage='split8'"),
+        ({"master_weights": "stochastic"}, "storage='stochastic'"),
+        ({"master_weights": None}, "storage=None"),
+        ({"update_dtype": jnp.float32}, "update_dtype='float32'"),
+    ],
+)
+@pytest.mark.parametrize("factory", [ol.lamb, ol.adamw, ol.momentum_sgd])
+@pytest.mark.filterwarnings("error")
+def test_an_option_that_the_wrapper_overrides_gets_a_warning(factory, options, remedy):
+    inner, params = optax.chain(factory(1e-3, **options), optax.scale(0.5)), jnp.ones(2, BF16)
+    with pytest.warns(UserWarning, match=f"`{next(iter(options))}=.*Give that `{remedy}`"):
+        ol.with_master_weights(inner).init(params)
+
+    mended = {"storage" if k == "master_weights" else k: x for k, x in options.items()}
+    ol.with_master_weights(inner, **mended).init(params)
+    ol.with_master_weights(factory(1e-3), **mended).init(params)
+    ol.with_master_weights(inner).init(params.astype(jnp.float32))  # It has no masters at all.
+    inner.init(params)

@@ -1,7 +1,10 @@
 """Master weights: their state, and the wrapper that gives them to any optimizer."""
 
+import contextlib
 import functools
 import warnings
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +21,9 @@ from optax_lamb._store import STORAGES, MasterCodec, decode_master
 from optax_lamb._tree import Leaf, Params, Tree, boxes, checks, dtype_of, is_half
 from optax_lamb._tree.leaf import on_device
 from optax_lamb._tree.paths import is_absent
+
+# Within the `init` of `with_master_weights`, the `Masters` that keeps the half-precision leaves'.
+_WRAPPER: ContextVar["Masters | None"] = ContextVar("wrapper", default=None)
 
 
 class MasterWeightsState(NamedTuple):
@@ -57,10 +63,19 @@ class Masters:
                 f"`dither` starts the residuals at random, but `{argument}={storage!r}` keeps "
                 f"none. Leave `dither` out, which 'stochastic' does not need, or use one of {kept}."
             )
+        given = {
+            "storage": storage,
+            "update_dtype": None if dtype is None else dtype.name,
+            "dither": self._dither,
+        }
+        defaults = {"storage": "float32", "update_dtype": None, "dither": False}
+        self._chosen = {option: x for option, x in given.items() if x != defaults[option]}
 
     def init(self, tree: Params) -> MasterWeightsState:
+        if wrapper := _WRAPPER.get():
+            self._warn_if_overridden(wrapper)
         if self._dither:
-            self._warn_if_dither_is_idle(tree)
+            self._warn_if_dither_lacks_values(tree)
             residual = boxes.for_nnx_optimizer(tree.unflatten(self._dithered_residuals(tree)))
         else:
             residual = new_field(tree, self._dtype_for)
@@ -70,7 +85,7 @@ class Masters:
         """The full-precision weights that `init` starts from, or their shapes."""
         masters = {name: _widened(x) for name, x in tree.floats.items()}
         for name, residual in (self._dithered_residuals(tree) if self._dither else {}).items():
-            if not isinstance(param := tree.floats[name], jax.ShapeDtypeStruct):
+            if not _is_shape(param := tree.floats[name]):
                 masters[name] = decode_master(self.codec, Leaf(on_device(param), residual=residual))
         return masters
 
@@ -78,28 +93,41 @@ class Masters:
         seed, residuals = step_seed(self._key, jnp.zeros((), jnp.int32)), {}
         for name, param in tree.floats.items():
             if is_half(param):
-                param = jnp.zeros_like(param) if isinstance(param, jax.ShapeDtypeStruct) else param
+                param = jnp.zeros_like(param) if _is_shape(param) else param
                 residuals[name] = _dithered(
                     self.codec, on_device(param), seed + salt(name, "dither")
                 )
         return residuals
 
-    def _warn_if_dither_is_idle(self, tree: Params) -> None:
-        for name, param in tree.floats.items():
-            is_shape = is_half(param) and isinstance(param, jax.ShapeDtypeStruct)
-            if is_shape and self.codec.residual_dtype == jnp.float32:
-                complaint = (
-                    "a float32 residual depends on its value, and `init` got only its shape. Call "
-                    "`init` on the loaded weights, or under `jax.eval_shape` if you need no values."
+    def _warn_if_dither_lacks_values(self, tree: Params) -> None:
+        shapes = [k for k, x in tree.floats.items() if is_half(x) and _is_shape(x)]
+        if shapes and self.codec.residual_dtype == jnp.float32:
+            warnings.warn(
+                f"`dither` does nothing for leaf '{shapes[0]}': a float32 residual depends on its "
+                "value, and `init` got only its shape. Call `init` on the loaded weights, or under "
+                "`jax.eval_shape` if you need no values.",
+                stacklevel=2,
+            )
+
+    @contextlib.contextmanager
+    def overriding(self, tree: Params) -> Iterator[None]:
+        """Around an inner optimizer's `init`, so that it can warn of options that it cannot use."""
+        keeps_masters = any(map(is_half, tree.floats.values()))
+        token = _WRAPPER.set(self if keeps_masters else _WRAPPER.get())
+        try:
+            yield
+        finally:
+            _WRAPPER.reset(token)
+
+    def _warn_if_overridden(self, wrapper: "Masters") -> None:
+        for option, value in self._chosen.items():
+            if option not in wrapper._chosen or wrapper._chosen[option] != value:
+                own = self._argument if option == "storage" else option
+                warnings.warn(
+                    f"`{own}={value!r}` does nothing here, because an outer `with_master_weights` "
+                    f"keeps the masters. Give that `{option}={value!r}`.",
+                    stacklevel=2,
                 )
-            elif is_half(tree.users_leaf(name)) and not is_half(param):
-                complaint = (
-                    "an outer `with_master_weights` keeps its master. Give `dither` to that."
-                )
-            else:
-                continue
-            warnings.warn(f"`dither` does nothing for leaf '{name}': {complaint}", stacklevel=2)
-            return
 
     def read(self, into: Gathered, state: MasterWeightsState) -> MasterWeightsState:
         checks.state(state, MasterWeightsState)
@@ -147,7 +175,7 @@ class _Foreign(NamedTuple):
     def init(self, tree: Params) -> Any:
         # Some optimizers keep the first weights, and would take the dither for a move.
         weights = tree.unflatten(self.masters.first_masters(tree))
-        with tree.shown_to_masks():
+        with tree.shown_to_masks(), self.masters.overriding(tree):
             return self.inner.init(weights)
 
     def read(self, into: Gathered, state: Any) -> Any:
@@ -202,8 +230,12 @@ def _allow_missing(
     return optax.GradientTransformationExtraArgs(inner.init, update)
 
 
+def _is_shape(leaf: Any) -> bool:
+    return isinstance(leaf, jax.ShapeDtypeStruct)
+
+
 def _widened(leaf: Any) -> Any:
-    if isinstance(leaf, jax.ShapeDtypeStruct):
+    if _is_shape(leaf):
         return leaf.update(dtype=wide_dtype(leaf.dtype))
     return jnp.asarray(leaf, jnp.float32) if is_half(leaf) else leaf
 

@@ -96,7 +96,7 @@ class Params:
         finally:
             _USERS_LEAVES.reset(token)
 
-    def users_leaf(self, name: str) -> Any:
+    def _users_leaf(self, name: str) -> Any:
         """The leaf as the user holds it: within `shown_to_masks`, ours may be its master."""
         own = self.leaves[name]
         users = (_USERS_LEAVES.get() or {}).get(self.paths[name], own)
@@ -172,7 +172,7 @@ class Params:
             return item is not None and type(x) is tuple and all(isinstance(y, item) for y in x)
 
         if callable(spec) and all(map(callable, jax.tree.leaves(spec))):  # Modules are callable.
-            spec = spec(self.unflatten({name: self.users_leaf(name) for name in self.leaves}))
+            spec = spec(self.unflatten({name: self._users_leaf(name) for name in self.leaves}))
         given = dict(with_paths(spec, is_one_value)) if self.paths else {}
         remedy = "Give it the structure of the parameters or of a prefix of them."
         known = {x for path in (*self.paths.values(), *self._absent) for x in _prefixes(path)}
