@@ -52,7 +52,7 @@ def halfway():
 
 
 def test_between_every_pair_of_storages(halfway):
-    modes = list(zip(STORAGES, itertools.cycle(MOMENTS)))  # Masters and moments convert apart.
+    modes = list(itertools.product(STORAGES, MOMENTS))
     txs = {mode: ol.lamb(RATE, master_weights=mode[0], moment_dtype=mode[1]) for mode in modes}
     for first in modes:
         old = convert(halfway, txs[first])
@@ -77,6 +77,15 @@ def test_the_run_goes_on_in_a_smaller_storage(halfway, storage, moments, noise):
     found, afresh = (masters(run(tx, params, GRADS[4:], x)) for x in (state, None))
     assert relative_distance(found, wanted, masters(halfway)) < noise
     assert relative_distance(afresh, wanted, masters(halfway)) > 0.5
+
+
+def test_a_master_on_a_tie_keeps_its_value_though_the_storages_round_it_differently():
+    weights = jnp.float32([1 + 2**-8, -1 - 2**-8])
+    params = weights.astype(BF16)
+    old = ol.set_master_params(ol.lamb(0.1).init(params), params, weights)
+    new = convert(old, ol.lamb(0.1, master_weights="split"))
+    assert (new[0] != old[0]).all()
+    assert_same_bits(masters(new), weights)
 
 
 def wrapped(tx):
@@ -124,6 +133,136 @@ def test_groups_keep_their_own_counts():
     assert [optax.tree.get(states[k], "count") for k in ("now", "late")] == [3, 1]
     with pytest.raises(ValueError, match="does not keep them apart"):
         convert(old, optax.conditionally_mask(ol.lamb(0.1), lambda step: True))
+
+
+def test_a_leaf_cannot_move_to_a_group_with_another_count():
+    def groups(label_of_c):
+        late = optax.conditionally_mask(optax.adam(0.1), lambda step: step >= 2)
+        labels = {"a": "now", "b": "late", "c": label_of_c}
+        return optax.partition({"now": optax.adam(0.1), "late": late}, labels)
+
+    params = dict.fromkeys("abc", jnp.ones(2))
+    with pytest.raises(ValueError, match="does not keep them apart"):
+        convert(run(groups("late"), params, [params] * 3), groups("now"))
+
+
+def next_step(tx, params, state):
+    return tx.update(optax.tree.ones_like(params), state, params)[0]
+
+
+def test_each_group_of_sgd_gets_the_rate_into_its_trace_once():
+    def groups(second):
+        return optax.partition({"a": ol.momentum_sgd(0.01), "b": second}, {"a": "a", "b": "b"})
+
+    params = dict.fromkeys("ab", jnp.ones(1))
+    old = run(groups(optax.sgd(0.01, 0.9)), params, [params] * 50)
+    for tx in (groups(ol.momentum_sgd(0.01)), groups(optax.sgd(0.01, 0.9))):
+        assert_close(
+            next_step(tx, *convert(old, tx)), optax.tree.full_like(params, -0.1 * (1 - 0.9**51))
+        )
+
+
+def test_the_trace_of_optax_sgd_gets_the_rate_of_the_next_step():
+    theirs, ours, params = optax.sgd(RATE, 0.9), ol.momentum_sgd(RATE), jnp.ones(1)
+    old = run(theirs, params, [params] * 4)
+    assert_close(next_step(ours, *convert(old, ours)), next_step(theirs, *old))
+
+
+def test_the_trace_of_lars_is_not_taken_for_that_of_sgd():
+    with pytest.raises(ValueError, match=r"no place for .*`TraceState\.trace`"):
+        ol.convert_state(optax.lars(0.1).init(PARAMS), PARAMS, ol.momentum_sgd(0.1))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_schedule_that_cannot_know_the_step_gets_a_warning():
+    state = optax.sgd(0.01, 0.9).init(PARAMS)
+    ol.convert_state(state, PARAMS, ol.momentum_sgd(0.01))
+    with pytest.warns(UserWarning, match=r"`MomentumSgdState\.count` starts its schedule at 0"):
+        ol.convert_state(state, PARAMS, ol.momentum_sgd(RATE))
+
+
+@pytest.mark.parametrize(
+    ("wrap", "steps"),
+    [(ol.with_master_weights, 6), (lambda x: ol.with_master_weights(optax.MultiSteps(x, 2)), 3)],
+)
+def test_a_wrapper_knows_the_step_where_the_optimizer_does_not(wrap, steps):
+    old = run(wrap(optax.rmsprop(0.01)), PARAMS, GRADS[:6])
+    assert optax.tree.get(convert(old, wrap(optax.rmsprop(RATE)))[1], "count") == steps
+
+
+@pytest.mark.filterwarnings("error")
+def test_each_injected_setting_that_the_state_overrules_is_named():
+    inject = optax.inject_hyperparams(ol.adamw, hyperparam_dtype=F32)
+    old = run(inject(1e-3), PARAMS, GRADS[:1])
+    with pytest.warns(UserWarning) as caught:
+        _, state = convert(old, inject(1e-5, weight_decay=0.5))
+    first, second = sorted(str(x.message) for x in caught)
+    assert "`learning_rate` at 0.001, though `tx` was given 1e-05" in first
+    assert "optax.tree.set(state, weight_decay=" in second
+    assert state.hyperparams["learning_rate"] == np.float32(1e-3)
+    convert(old, inject(1e-3, master_weights="split"))
+    assert convert(old, inject(RATE))[1].hyperparams_states["learning_rate"].count == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "scale"),
+    [
+        ({"initial_scale": 128.0, "max_scale": 128.0, "growth_interval": None}, 128),
+        ({"initial_scale": 128.0, "growth_interval": None}, 128),
+        ({"initial_scale": 1.0, "max_scale": 1024.0}, 1024),
+        ({"initial_scale": 2.0**20, "min_scale": 2.0**16}, 2**16),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_the_loss_scale_arrives_as_far_as_the_new_options_allow(options, scale):
+    old = PARAMS, ol.with_loss_scaling(ol.lamb(0.1)).init(PARAMS)
+    with pytest.warns(UserWarning, match=f"loss scale moves from 32768 to {scale},"):
+        assert convert(old, ol.with_loss_scaling(ol.lamb(0.1), **options))[1].scale == scale
+    assert convert(old, ol.with_loss_scaling(ol.lamb(0.1), initial_scale=4))[1].scale == 32768
+
+
+@pytest.mark.parametrize("storage", ["float32", "split8"])
+@pytest.mark.parametrize(("old", "new"), [(BF16, F16), (F16, BF16), (BF16, F32), (F16, F16)])
+def test_param_dtype_carries_masters_and_moments_to_another_dtype(old, new, storage):
+    tx = ol.adamw(1e-4, master_weights=storage)
+    start = optax.tree.cast(PARAMS, old) | {"full": jnp.ones(2)}
+    before = run(tx, start, [start] * 4)
+    params, state = after = ol.convert_state(before[1], before[0], tx, param_dtype=new)
+    assert types(params) == types(optax.tree.cast(PARAMS, new) | {"full": jnp.ones(2)})
+    assert types(state) == types(tx.init(params))
+    assert_close(masters(after), masters(before), KEPT[storage])
+    assert_same_bits(state.inner_state, before[1].inner_state)
+    assert relative_distance(optax.tree.cast(before[0], new), masters(before), start) > 0.1
+
+
+def test_param_dtype_leads_back_to_optax_in_float32(halfway):
+    params, state = ol.convert_state(halfway[1], halfway[0], optax.lamb(RATE), param_dtype=F32)
+    assert_same_bits((params, state[0]), (masters(halfway), halfway[1].inner_state[0]))
+
+
+def test_mistakes_about_the_dtype_are_named(halfway):
+    (params, state), tx = halfway, ol.lamb(RATE)
+    wide = optax.tree.cast(params, F32)
+    with pytest.raises(ValueError, match="use `param_dtype`"):
+        ol.convert_state(state, wide, tx)
+    with pytest.raises((TypeError, ValueError), match="`param_dtype`"):
+        ol.convert_state(state, params, tx, param_dtype=jnp.int8)
+    with pytest.raises(ValueError, match=r"'kernel' has a weight too large for float16"):
+        ol.convert_state(state, optax.tree.scale(1e6, params), tx, param_dtype=F16)
+    with pytest.warns(UserWarning, match="`params` has none"):
+        ol.convert_state(tx.init(wide), wide, tx, param_dtype=BF16)
+    state = optax.tree.set(optax.adam(0.1).init(params), nu=optax.tree.full_like(params, 1e6))
+    with pytest.raises(ValueError, match=r"nu` of leaf 'kernel' is too large for float16"):
+        ol.convert_state(state, params, optax.adam(0.1), param_dtype=F16)
+
+
+def test_a_master_is_not_dropped_in_one_group():
+    def groups(second):
+        return optax.partition({"a": ol.adamw(0.1), "b": second}, {"a": "a", "b": "b"})
+
+    params = dict.fromkeys("ab", jnp.ones(2, BF16))
+    with pytest.raises(ValueError, match=r"no place for .*residual` of leaf 'b'"):
+        ol.convert_state(groups(ol.adamw(0.1)).init(params), params, groups(optax.adamw(0.1)))
 
 
 def test_caffe2s_mode_gains_a_master():

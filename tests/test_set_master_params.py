@@ -105,6 +105,16 @@ def test_shardings_and_host_memory_stay(kind):
     assert new[1].residual["kernel"].sharding == on_host
 
 
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_under_jit_weights_from_the_host_are_sharded_as_the_old_ones(kind):
+    mesh = jax.make_mesh((8,), ("x",), (kind,), devices=jax.devices("cpu"))
+    params = jax.device_put(optax.tree.cast(WEIGHTS, BF16), NamedSharding(mesh, jax.P("x")))
+    new = jax.jit(ol.set_master_params)(TX.init(params), params, jax.device_get(WEIGHTS))
+    assert_same_bits(masters(new), WEIGHTS)
+    for x in (new[0]["kernel"], new[1].residual["kernel"]):
+        assert x.sharding.is_equivalent_to(params["kernel"].sharding, 2)
+
+
 @pytest.mark.parametrize("mode", [{"ref": False}, {"hijax": True}, {"ref": True}], ids=str)
 def test_an_nnx_optimizer(mode):
     if not hasattr(nnx, "var_defaults"):

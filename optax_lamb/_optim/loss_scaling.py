@@ -11,6 +11,7 @@ from jax import Array
 from optax_lamb._backend import norms
 from optax_lamb._math import formulas
 from optax_lamb._math.rounding import narrow, widen
+from optax_lamb._optim.options import leave_note
 from optax_lamb._store import NO_STEP, Skip
 from optax_lamb._tree import Params, Tree, checks, is_half
 from optax_lamb._tree.leaf import is_trainable, sharded_like
@@ -103,6 +104,8 @@ def with_loss_scaling(
     def init(params: Tree) -> LossScaleState:
         finite, total, in_a_row = (jnp.zeros((), jnp.int32) for _ in range(3))  # Three to donate.
         scale = jnp.array(initial_scale, jnp.float32)
+        is_fixed = growth_interval is None
+        leave_note(scale, (initial_scale, initial_scale) if is_fixed else (min_scale, max_scale))
         return LossScaleState(scale, finite, total, in_a_row, inner.init(params))
 
     def next_scale(state: LossScaleState, total: Array, in_a_row: Array) -> tuple[Array, Array]:

@@ -1,8 +1,6 @@
 """Momentum SGD."""
 
-import contextlib
-from collections.abc import Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -12,12 +10,10 @@ from jax import Array
 from optax_lamb._math.formulas import Scalar, add_decay, fp16_multiply_add, to_fp16
 from optax_lamb._optim.driver import Buffers, drive
 from optax_lamb._optim.master import Masters
+from optax_lamb._optim.options import leave_note
 from optax_lamb._optim.rule import Rule, Values
 from optax_lamb._store import BufferCodec, RoundedSteps, buffer_codec
 from optax_lamb._tree import Params, Tree, checks, dtype_of, static
-from optax_lamb._tree.paths import Path
-
-_RULES: ContextVar[dict[Path, Any] | None] = ContextVar("rules", default=None)
 
 
 class MomentumRule(Rule):
@@ -136,11 +132,13 @@ def momentum_sgd(
         rate, decay = checks.scheduled(learning_rate, weight_decay, count)
         return options.replace(rate=rate, decay=decay)
 
+    note = SgdOptions(rule, callable(learning_rate) or callable(weight_decay))
     if fp32_update:
         dtype = checks.dtype("momentum_dtype", momentum_dtype, ("float32", "bfloat16", "float16"))
         masters = Masters(master_weights, update_dtype, key, "master_weights", dither)
         codec = buffer_codec(dtype, stochastic=master_weights is not None)
-        return drive(_Trace(MomentumSgdState, rule, mask, codec, key), masters=masters)
+        trace = Buffers(MomentumSgdState, rule, mask, codec, key)
+        return _noting(note, drive(trace, masters=masters))
     if master_weights is not None:
         raise ValueError("`fp32_update=False` keeps no master. Pass `master_weights=None`.")
     if checks.switch("dither", dither):
@@ -149,28 +147,29 @@ def momentum_sgd(
     checks.dtype("momentum_dtype", momentum_dtype, ("float16",), reason)
     steps = RoundedSteps(checks.dtype("update_dtype", update_dtype, ("float16", "float32"), reason))
     codec = BufferCodec(jnp.dtype(jnp.float16))
-    return drive(_Fp16Trace(MomentumSgdState, rule, mask, codec, checks.key(key)), codec=steps)
+    trace = _Fp16Trace(MomentumSgdState, rule, mask, codec, checks.key(key))
+    return _noting(note, drive(trace, codec=steps))
 
 
-class _Trace(Buffers):
-    def init(self, tree: Params) -> Any:
-        if (rules := _RULES.get()) is not None:
-            rules.update(dict.fromkeys(tree.paths.values(), self.rule))
-        return super().init(tree)
+class SgdOptions(NamedTuple):
+    """What `convert_state` must know of a `momentum_sgd`."""
+
+    rule: Callable[[Array], Any]  # Of the number of steps taken.
+    is_scheduled: bool
 
 
-@contextlib.contextmanager
-def rules_by_leaf() -> Iterator[dict[Path, Any]]:
-    """Collects the rule of each `momentum_sgd` whose `init` runs, however it is wrapped."""
-    rules: dict[Path, Any] = {}
-    token = _RULES.set(rules)
-    try:
-        yield rules
-    finally:
-        _RULES.reset(token)
+def _noting(
+    options: SgdOptions, tx: optax.GradientTransformationExtraArgs
+) -> optax.GradientTransformationExtraArgs:
+    def init(params: Tree) -> Any:
+        state = tx.init(params)
+        leave_note(getattr(state, "inner_state", state).count, options)
+        return state
+
+    return tx._replace(init=init)
 
 
-class _Fp16Trace(_Trace):
+class _Fp16Trace(Buffers):
     def check(self, tree: Params) -> None:
         for name, leaf in tree.floats.items():
             checks.fp16_only(f"leaf '{name}'", dtype_of(leaf))

@@ -1,5 +1,6 @@
 """Finding the parts of any nesting of Optax states."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -9,15 +10,27 @@ from optax_lamb._tree import Tree, boxes
 from optax_lamb._tree.paths import Path, is_absent, name_of, with_paths
 
 REMEDY = "Pass the parameters that this state was made for."
+# The fields in which a wrapper keeps another optimizer's state.
+_INNER = {"inner_state", "inner_opt_state", "base_optimizer_state", "fast_state", "opt_state"}
 
 
 class Slot(NamedTuple):
     """What an array of a state is, whatever wraps it."""
 
-    kind: Any  # The named tuple that holds it, or None.
+    kind: Any  # The class of the part that holds it, such as `optax.ScaleByAdamState`, or None.
     field: str
     path: Path  # Within the field. For a buffer, that of its parameter.
     groups: Path  # The names on the way to it, such as the labels of `optax.partition`.
+    part: Path = ()  # The whole way to that part. An array outside any is a part of its own.
+
+    @property
+    def name(self) -> tuple[Any, str, Path]:
+        """What it is known by in another nesting."""
+        return self.kind, self.field, self.path
+
+    @property
+    def place(self) -> Path:
+        return (*self.part, self.field, *self.path) if self.kind else self.part
 
     def __str__(self) -> str:
         text = f"`{self.kind.__name__}.{self.field}`" if self.kind else "an array"
@@ -30,19 +43,32 @@ def slots(state: Any, params: Tree) -> list[tuple[Slot, Any]]:
     of_params = set(_node_types(jax.tree.structure(params)))
 
     def is_part(x: Any) -> bool:
-        return isinstance(x, tuple) and hasattr(x, "_fields") and type(x) not in of_params
+        is_named_tuple = isinstance(x, tuple) and hasattr(x, "_fields")
+        is_record = is_named_tuple or (dataclasses.is_dataclass(x) and is_optax(type(x)))
+        return is_record and type(x) not in of_params
 
     def walk(node: Any, at: Slot) -> Iterator[tuple[Slot, Any]]:
         for path, x in with_paths(node, is_part):
+            place = at.place + path
             if is_part(x):
                 groups = at.groups + tuple(key for key in path if not key.isdigit())
-                for field, child in x._asdict().items():
-                    kind, field = (None, "") if field == "inner_state" else (type(x), field)
-                    yield from walk(child, Slot(kind, field, (), groups))
+                for field, child in _fields(x):
+                    own = Slot(type(x), field, (), groups, place)
+                    inner = Slot(None, "", (), groups, own.place)
+                    yield from walk(child, inner if field in _INNER else own)
             elif not is_absent(x):
-                yield at._replace(path=path), x
+                yield at._replace(path=path, part=at.part if at.kind else place), x
 
     return list(walk(state, Slot(None, "", (), ())))
+
+
+def is_optax(kind: type | None) -> bool:
+    return kind is not None and kind.__module__.startswith("optax.")
+
+
+def _fields(part: Any) -> list[tuple[str, Any]]:
+    children = jax.tree.leaves_with_path(part, is_leaf=lambda x: x is not part)
+    return [(jax.tree_util.keystr(path, simple=True), x) for path, x in children]
 
 
 def _node_types(treedef: Any) -> Iterator[type]:

@@ -8,16 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optax_lamb._math.rounding import narrow, wide_dtype
+from optax_lamb._math.rounding import narrow, wide_dtype, widen
 from optax_lamb._optim.master import MasterWeightsState
+from optax_lamb._optim.roles import Role, role_of
 from optax_lamb._optim.states import REMEDY, Slot, find, required, slots
 from optax_lamb._store import BY_RESIDUAL, decode_master
 from optax_lamb._tree import Leaf, Params, Tree, boxes, checks, dtype_of, is_half
-from optax_lamb._tree.leaf import on_device, placed_like
+from optax_lamb._tree.leaf import on_device, placed_like, sharded_like
 from optax_lamb._tree.paths import Path, is_absent, name_of, with_paths
-
-# The fields in which Optax's optimizers keep a copy of the weights that `init` was given.
-_COPIES = {"z", "x0", "params0", "init_params", "init_particles"}
 
 
 def half_leaves(state: Any, params: Tree) -> dict[Path, Leaf]:
@@ -34,7 +32,8 @@ def half_leaves(state: Any, params: Tree) -> dict[Path, Leaf]:
             if not fits or half[path].residual is not None or dtype_of(x) not in BY_RESIDUAL:
                 raise ValueError(
                     f"The state's {x.dtype} residual of '{name_of(path)}' fits no "
-                    f"half-precision leaf of `params`, or that leaf has two. {REMEDY}"
+                    f"half-precision leaf of `params`, or that leaf has two. {REMEDY} To change "
+                    "their dtype, use `param_dtype` in `convert_state`."
                 )
             half[path].residual = x
     return half
@@ -42,10 +41,6 @@ def half_leaves(state: Any, params: Tree) -> dict[Path, Leaf]:
 
 def master_of(leaf: Leaf) -> Array:
     return decode_master(BY_RESIDUAL[dtype_of(leaf.residual)], jax.tree.map(on_device, leaf))
-
-
-def is_residual(slot: Slot) -> bool:
-    return slot.kind is MasterWeightsState and slot.field == "residual"
 
 
 def master_params(state: Any, params: Tree) -> Tree:
@@ -89,26 +84,39 @@ def load_weights(state: Any, params: Tree, weights: Tree) -> tuple[Tree, Any]:
     for name, weight in given.items():
         leaf = half.get(tree.paths[name]) or Leaf(tree.floats[name])
         weight = on_device(placed_like(weight, leaf.value))
-        param, residual, overflows = _stored(weight, dtype_of(leaf.value), dtype_of(leaf.residual))
-        if not checks.is_traced(overflows) and overflows:
-            raise ValueError(
-                f"Leaf '{name}' has a weight too large for {param.dtype}. Keep it in a wider dtype."
-            )
-        values[name] = placed_like(param, leaf.value)
+        param, residual = stored(name, weight, dtype_of(leaf.value), dtype_of(leaf.residual))
+        values[name] = in_place_of(leaf.value, param)
         new[tree.paths[name]] = leaf, weight, residual
 
     def renewed(slot: Slot, x: Any) -> Any:
         if slot.path not in new or np.shape(x) != np.shape(new[slot.path][1]):
             return x
         leaf, weight, residual = new[slot.path]
-        if is_residual(slot):
-            return placed_like(residual, x) if x.size else x
-        if slot.field in _COPIES and slot.kind.__module__.startswith("optax."):
-            return placed_like(_moved(on_device(x), master_of(leaf), weight), x)
+        if role_of(slot) is Role.RESIDUAL:
+            return in_place_of(x, residual) if x.size else x
+        if role_of(slot) is Role.COPY:
+            return placed_like(moved_along(on_device(x), master_of(leaf), weight), x)
         return x
 
     state = boxes.refilled(state, [renewed(*pair) for pair in slots(state, params)])
     return boxes.refilled(params, list(values.values())), state
+
+
+def in_place_of(old: Array, new: Array) -> Array:
+    """`new`, placed like `old`. Under `jit`, an automatic sharding spreads only along data flow."""
+    if checks.is_traced(old):
+        new = jnp.where(False, sharded_like(on_device(old), new), new)  # XLA folds this later.
+    return placed_like(new, old)
+
+
+def stored(name: str, weight: Array, dtype: Any, residual_dtype: Any) -> tuple[Array, Any]:
+    """The parameter and the residual, of these dtypes, that come closest to `weight`."""
+    param, residual, overflows = _stored(weight, dtype, residual_dtype)
+    if not checks.is_traced(overflows) and overflows:
+        raise ValueError(
+            f"Leaf '{name}' has a weight too large for {param.dtype}. Keep it in a wider dtype."
+        )
+    return param, residual
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -121,5 +129,8 @@ def _stored(weight: Array, dtype: Any, residual_dtype: Any) -> tuple[Array, Arra
 
 
 @jax.jit
-def _moved(copy: Array, old: Array, new: Array) -> Array:
-    return narrow(new.astype(old.dtype) + (copy.astype(old.dtype) - old), copy.dtype)
+def moved_along(copy: Array, old: Array, new: Array) -> Array:
+    """A copy of the weights, as far from the `new` ones as it was from the `old`."""
+    old = widen(old)
+    moved = narrow(new.astype(old.dtype) + (copy.astype(old.dtype) - old), copy.dtype)
+    return jnp.where(new == old, copy, moved)
