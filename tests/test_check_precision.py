@@ -33,6 +33,20 @@ LOSING = {
     "no master": ol.lamb(1e-3, master_weights=None, moment_dtype="packed"),
     "the rate comes later": optax.chain(ol.lamb(1.0), optax.scale_by_schedule(lambda _: 1e-3)),
     "an average of the weights": optax.chain(ol.lamb(1e-3), average_of_weights(0.999)),
+    "a slow schedule after it": optax.chain(
+        ol.lamb(1e-3), optax.scale_by_schedule(optax.cosine_decay_schedule(1.0, 20_000))
+    ),
+    "a late drop after it": optax.chain(
+        ol.adamw(1e-4), optax.scale_by_schedule(lambda t: jnp.where(t < 3e6, 1, 0.1))
+    ),
+    "a decay after it": optax.chain(
+        ol.adamw(1e-4, weight_decay=0.0), optax.add_decayed_weights(-1e-5)
+    ),
+    "a faint decay after it": optax.chain(
+        ol.adamw(1e-3, weight_decay=0.0), optax.add_decayed_weights(-1e-6)
+    ),
+    "a long accumulation": optax.MultiSteps(optax.adamw(1e-4), 2048),
+    "a late start": optax.conditionally_mask(optax.adamw(1e-4), lambda step: step > 50_000),
 }
 SOUND = {
     "a warm-up": (ol.lamb(WARM_UP), BF16),
@@ -42,6 +56,8 @@ SOUND = {
     "3 bytes": (ol.adamw(1e-5, master_weights="split8", moment_dtype="packed"), F16),
     "split": (ol.with_master_weights(optax.adamw(1e-5), storage="split"), BF16),
     "scaled": (ol.with_loss_scaling(optax.MultiSteps(ol.lamb(1e-2), 8)), F16),
+    "a long accumulation": (optax.MultiSteps(ol.adamw(1e-4), 3000), BF16),
+    "Optax's 16-bit mu": (ol.with_master_weights(optax.adamw(1e-4, mu_dtype=BF16)), BF16),
     "for shard_map": (ol.lamb(1e-2, axis_name=("data", "model")), BF16),
     "float32": (optax.lamb(1e-9), F32),
 }
@@ -56,8 +72,9 @@ def test_a_losing_stack_gets_the_leaf_and_the_corrected_stack(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["optax.lamb", "the rate comes later", "an average of the weights"]
+    "name", [name for name in LOSING if name not in ("a warm-up", "accumulated", "no master")]
 )
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_the_corrected_stack_passes(name):
     assert ol.check_precision(ol.with_master_weights(LOSING[name]), shapes()) is None
 
@@ -66,6 +83,17 @@ def test_the_corrected_stack_passes(name):
 def test_no_false_alarm(name):
     tx, dtype = SOUND[name]
     assert ol.check_precision(tx, shapes(dtype)) is None
+
+
+def test_a_copy_of_the_weights_in_16_bits_is_flagged():
+    tx = optax.contrib.schedule_free_adamw(1e-4, state_dtype=BF16)
+    with pytest.raises(ValueError, match=r"`ScheduleFreeState.z` of leaf 'w'.*`state_dtype`"):
+        ol.check_precision(ol.with_master_weights(tx), shapes())
+
+
+def test_it_says_so_if_it_saw_no_step():
+    with pytest.warns(UserWarning, match="saw no step"):
+        ol.check_precision(optax.conditionally_mask(optax.sgd(1e-4), lambda _: False), shapes())
 
 
 def test_only_the_losing_leaf_is_named_though_it_is_a_scalar():

@@ -26,8 +26,8 @@ from helpers import assert_same_bits
 
 TEXT = "the cat sat on the café mat\n\n" * 200
 KILLED_AT_STEP_7 = """
-import os, signal, sys, finetune_lm, optax_lamb
-batch, optax_lamb.check_precision = finetune_lm.Text.batch, lambda *_: None
+import os, signal, sys, finetune_lm
+batch = finetune_lm.Text.batch
 def killing(self, seed, step, rows):
     return os.kill(os.getpid(), signal.SIGKILL) if step == 7 else batch(self, seed, step, rows)
 finetune_lm.Text.batch = killing

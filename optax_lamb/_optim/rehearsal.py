@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import Array
 
 from optax_lamb._math.rounding import narrow, widen
 from optax_lamb._optim.loss_scaling import LossScaleState
@@ -43,10 +44,10 @@ def _shrunk(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 class Rehearsal:
-    """A run in the dtypes of `weights`, whose gradients never change."""
+    """A run in the dtypes of `weights`, whose gradients never change. `restart` begins it."""
 
     def __init__(self, tx: Any, tree: Params, weights: Arrays, grads: Arrays, extra: Any) -> None:
-        self._tree, self._grads = tree, jax.device_put(grads)
+        self._tree, self._given, self._grads = tree, grads, jax.device_put(grads)
         self.params = tree.unflatten(jax.device_put(weights))
         state, update = tx.init(self.params), optax.with_extra_args_support(tx).update
 
@@ -67,11 +68,30 @@ class Rehearsal:
 
         @jax.jit
         def loop(params: Tree, state: Any, grads: Arrays, steps: int) -> tuple[Tree, Any]:
-            return jax.lax.fori_loop(0, steps, lambda _, x: bound(*x, grads), (params, state))
+            def body(i: Array, run: tuple[Tree, Any]) -> tuple[Tree, Any]:
+                return bound(run[0], _hurried(run[1], i), grads)
 
-        # After one large gradient, Adam's steps are as unequal as the gradients are.
-        first = jax.device_put({name: np.sign(x) for name, x in grads.items()})
-        self._loop, (self.params, self.state) = loop, loop(self.params, state, first, 1)
+            return jax.lax.fori_loop(0, steps, body, (params, state))
+
+        self._loop, self.state, self.first_state = loop, state, state
+
+    def restart(self, with_gradients: bool) -> None:
+        """Goes back to the state from `init`, with gradients of zero or those of the rehearsal."""
+        self.state = self.first_state
+        self._grads = {k: x if with_gradients else np.zeros_like(x) for k, x in self._given.items()}
+        self._grads = jax.device_put(self._grads)
+        if with_gradients:  # After a large one, Adam's steps are as unequal as the gradients are.
+            first = jax.device_put({name: np.sign(x) for name, x in self._given.items()})
+            self.params, self.state = self._loop(self.params, self.state, first, 1)
+
+    def skip_to(self, step: int) -> None:
+        """Sets every counter that has risen to `step`, so that schedules act as they will then."""
+
+        def skipped(first: Any, now: Any) -> Any:
+            is_counter = np.shape(now) == () and dtype_of(now) in (jnp.int32, jnp.int64)
+            return jnp.full_like(now, step) if is_counter and now > first else now
+
+        self.state = jax.tree.map(skipped, self.first_state, self.state)
 
     def go_on(self, weights: Arrays, steps: int) -> tuple[Arrays, Arrays]:
         """The parameters and masters after so many more steps, which start from `weights`."""
@@ -79,6 +99,23 @@ class Rehearsal:
         self.params, self.state = self._loop(*start, self._grads, steps)
         masters = master_params(self.state, self.params)
         return jax.device_get((Params(self.params).floats, Params(masters).floats))
+
+
+def _hurried(state: Any, step: Array) -> Any:
+    """Makes every `optax.MultiSteps` run its optimizer once in four steps, however long its period.
+
+    It counts modulo that period, so the step after -2 is its last. That one is left alone because
+    it is an odd step. The mean of equal gradients does not depend on how they are weighted.
+    """
+
+    def hurry(part: Any) -> Any:
+        if not isinstance(part, optax.MultiStepsState):
+            return part
+        return part._replace(
+            mini_step=jnp.where((part.mini_step >= 2) & (step % 2 == 0), -2, part.mini_step)
+        )
+
+    return jax.tree.map(hurry, state, is_leaf=lambda x: isinstance(x, optax.MultiStepsState))
 
 
 def _with_axes(step: Callable[..., Any], *args: Any) -> tuple[Callable[..., Any], Any]:
