@@ -23,6 +23,7 @@ MODES: dict[str, tuple[Any, dict[str, Any]]] = {
     "bf16": (jnp.bfloat16, {}),
     "fp16": (jnp.float16, {}),
     "split": (jnp.bfloat16, {"master_weights": "split"}),
+    "5-byte": (jnp.bfloat16, {"master_weights": "split8", "moment_dtype": jnp.bfloat16}),
     "split-packed": (jnp.bfloat16, {"master_weights": "split", "moment_dtype": "packed"}),
     "4-byte": (jnp.bfloat16, {"master_weights": "stochastic", "moment_dtype": jnp.bfloat16}),
     "3-byte": (jnp.bfloat16, {"master_weights": "split8", "moment_dtype": "packed"}),

@@ -12,17 +12,11 @@ from optax import contrib
 import optax_lamb as ol
 from helpers import BF16, F32, assert_same_bits, gradients, masters, random_tree, run
 from helpers import relative_distance as distance
-from test_stacks import CONTRIB, EITHER_WAY, LOSING, TO_WRAP
+from test_stacks import CONTRIB, EITHER_WAY, LOSING, OPTAX, OPTAX_OPTIONS, TO_WRAP
 
 SHAPES = {"w": (4, 6), "b": (6,)}
 PARAMS, GRADS = random_tree(0, F32, SHAPES), gradients(10, F32, SHAPES)
-OPTAX = [
-    *["adabelief", "adadelta", "adafactor", "adagrad", "adam", "adamax", "adamaxw", "adamw"],
-    *["adan", "amsgrad", "fromage", "lamb", "lars", "lbfgs", "lion", "noisy_sgd", "novograd"],
-    *["optimistic_adam_v2", "optimistic_gradient_descent", "polyak_sgd", "radam", "rmsprop"],
-    *["rprop", "sgd", "sign_sgd", "signum", "sm3", "yogi"],
-]
-OPTIONS = {"sgd": {"momentum": 0.9}, "noisy_sgd": {"key": 0}, "lbfgs": {"linesearch": None}}
+OPTIONS = OPTAX_OPTIONS | {"lbfgs": {"linesearch": None}}
 OPTIONS |= {name: {"estim_lr0": 1.0} for name in ("dadapt_adamw", "prodigy")}
 WITHOUT_MOMENTS = {"fromage", "noisy_sgd", "polyak_sgd", "sign_sgd"}
 WITHOUT_A_COUNT = {
@@ -50,7 +44,7 @@ def stepper(tx, extra_args=EXTRA_ARGS):
     return step
 
 
-@pytest.mark.parametrize("name", OPTAX + CONTRIB)
+@pytest.mark.parametrize("name", [*OPTAX, "lbfgs", *CONTRIB])
 def test_it_goes_on_in_a_wrapped_twin_with_a_schedule(name):
     old = optimizer(name)
     twin = ol.with_master_weights(optax.chain(old, optax.scale_by_schedule(lambda t: 0.8**t)))
@@ -71,7 +65,7 @@ def test_it_goes_on_in_a_wrapped_twin_with_a_schedule(name):
         assert distance(afresh[0], wanted[0], start) > 0.01
 
 
-@pytest.mark.parametrize("name", sorted({*OPTAX, *CONTRIB} - WITHOUT_MOMENTS))
+@pytest.mark.parametrize("name", sorted({*OPTAX, "lbfgs", *CONTRIB} - WITHOUT_MOMENTS))
 def test_its_moments_are_neither_dropped_nor_made_up(name):
     tx, plain = ol.with_master_weights(optimizer(name)), ol.with_master_weights(optax.sgd(0.01))
     with pytest.raises(ValueError, match=r"no place for the state's `\w+\.\w+`"):

@@ -45,6 +45,13 @@ EITHER_WAY = {
     "inject_hyperparams": optax.inject_hyperparams(ol.lamb, hyperparam_dtype=F32)(RATE),
     "sam": contrib.sam(LAMB, optax.chain(contrib.normalize(), optax.sgd(1e-3))),
 }
+OPTAX = [
+    *["adabelief", "adadelta", "adafactor", "adagrad", "adam", "adamax", "adamaxw", "adamw"],
+    *["adan", "amsgrad", "fromage", "lamb", "lars", "lion", "noisy_sgd", "novograd"],
+    *["optimistic_adam_v2", "optimistic_gradient_descent", "polyak_sgd", "radam", "rmsprop"],
+    *["rprop", "sgd", "sign_sgd", "signum", "sm3", "yogi"],
+]
+OPTAX_OPTIONS = {"sgd": {"momentum": 0.9}, "noisy_sgd": {"key": 0}}
 OWN_RATE = ["dadapt_adamw", "dog", "dowg", "prodigy"]
 CONTRIB = [
     *OWN_RATE,
@@ -101,6 +108,14 @@ def test_wrappers_that_pass_updates_on_need_nothing(name):
     ol.check_precision(EITHER_WAY[name], PARAMS)
 
 
+@pytest.mark.parametrize("name", OPTAX)
+def test_an_optimizer_of_optax_follows_float32(name):
+    if not hasattr(optax, name):
+        pytest.skip("This Optax lacks it.")
+    rate = {"adadelta": 1.0, "lars": 0.1, "rprop": 1e-6}.get(name, RATE)  # For steps of like size.
+    assert errors(getattr(optax, name)(rate, **OPTAX_OPTIONS.get(name, {})), PARAMS)[0] < 1e-4
+
+
 @pytest.mark.parametrize("name", CONTRIB)
 def test_an_optimizer_of_contrib_follows_float32(name):
     if not hasattr(contrib, name):
@@ -135,4 +150,4 @@ def test_a_line_search_works_on_the_masters():
 
 def test_the_manual_lists_them_all():
     text = (Path(__file__).parents[1] / "docs/stacks.md").read_text(encoding="utf-8")
-    assert {*LOSING, *TO_WRAP, *EITHER_WAY, *CONTRIB} <= set(re.findall(r"`(\w+)`", text))
+    assert {*LOSING, *TO_WRAP, *EITHER_WAY, *OPTAX, *CONTRIB} <= set(re.findall(r"`(\w+)`", text))

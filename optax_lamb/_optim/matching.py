@@ -57,7 +57,7 @@ def _pair_by_name(old: Slots, new: Slots) -> Pairs:
     left = {i: slot for i, (slot, _) in enumerate(old) if not _is_remade(slot)}
     pairs: Pairs = {}
     for across_groups in (False, True):
-        queues = collections.defaultdict(list)
+        queues: dict[Any, list[int]] = collections.defaultdict(list)
         for i, slot in left.items():
             if not (across_groups and role_of(slot) is Role.COUNT):
                 queues[slot.name, across_groups or slot.groups].append(i)

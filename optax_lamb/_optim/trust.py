@@ -102,7 +102,7 @@ class Trust(NamedTuple):
                 source.update((name, at) for at, name in enumerate(members, sum(map(len, pool))))
                 pool.append(ratios)
         ratios = jnp.concatenate(pool)[np.array([source[name] for name in names])]
-        # A saved state may have been made before such leaves were told apart.
+        # In a saved state, two leaves whose paths are spelled alike may share one id.
         renamed = any(name != name_of(path) for name, path in tree.paths.items())
         ids = jnp.asarray(leaf_ids(names)) if renamed else state.leaf_ids
         return TrustRatioState(ratios, ids, layer_ratios)
