@@ -125,9 +125,9 @@ class _Conversion:
             raise ValueError(
                 f"`tx` keeps {stray[0]}, which `params` lacks. Wrap the whole optimizer."
             )
-        served = _leaves_with_a_storage(self.target)
-        for slot, _ in self.old if self.dtype != jnp.float32 else []:
-            if role_of(slot) is Role.RESIDUAL and slot.path in self.half.keys() - served:
+        homeless = self.half.keys() - _leaves_with_a_storage(self.target)
+        for slot, _ in self.old:  # A float32 parameter can hold its whole master.
+            if role_of(slot) is Role.RESIDUAL and slot.path in homeless and self.dtype != "float32":
                 raise ValueError(f"`tx` has no place for the state's {slot}. {REMEDY}")
 
         neighbours, leaves = {(slot.path, np.shape(x)): x for slot, x in self.old[::-1]}, {}
