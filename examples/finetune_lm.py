@@ -191,7 +191,7 @@ def train(
 def merge_adapters(model: Llama, seed: int) -> Llama:
     """Adds each adapter to its kernel, and returns a model without adapters.
 
-    Much of an adapter's product is under half a gap between bf16 values, and rounding to nearest
+    Part of an adapter's product is under half a gap between bf16 values, and rounding to nearest
     would drop it. So it is added as an optimizer's step, rounded without bias.
     """
     add = optax_lamb.with_master_weights(optax.identity(), storage="stochastic", key=seed)
