@@ -68,6 +68,10 @@ def compute_once(x: Array) -> Array:
 
 @jax.jit
 def salted(seed: Array, salt: Array) -> Array:
-    """`seed + salt`. With the salt as a constant in it, each leaf's kernel would compile anew."""
-    seed = seed + opaque(salt)
+    """`seed ^ salt`. With the salt as a constant in it, each leaf's kernel would compile anew.
+
+    A sum would keep two leaves' seeds equally far apart at every step. If their stretches of random
+    bits overlapped once, the same pairs of elements would then share their bits for good.
+    """
+    seed = seed ^ opaque(salt)
     return lax.platform_dependent(cpu=lambda: compute_once(seed), default=lambda: seed)

@@ -117,7 +117,7 @@ def step_seed(key: Any, step: Array) -> Array:
 
 
 def salt(leaf_name: str, buffer: str) -> np.uint32:
-    """What to add to a step's seed for one buffer of one leaf."""
+    """What to combine with a step's seed for one buffer of one leaf."""
     return np.uint32(zlib.crc32(f"{buffer}:{leaf_name}".encode()))
 
 
@@ -127,9 +127,7 @@ def random_bits(seed: Array, shape: tuple[int, ...]) -> Array:
     A hash of the position fuses into the loop that uses it, in about ten integer operations.
     `jax.random.bits` runs twenty rounds of Threefry.
     """
-    # Each seed picks a stretch of one long sequence. Two leaves' seeds differ by a constant, so
-    # this bijection is needed to keep their stretches from overlapping alike at every step.
-    counter = seed * (2 * seed + 1)
+    counter = seed  # Each seed picks a stretch of one long sequence.
     # Every operation depends on the seed. XLA would lift one that does not out of a training loop,
     # and store its result.
     for axis, size in enumerate(shape):
@@ -139,6 +137,8 @@ def random_bits(seed: Array, shape: tuple[int, ...]) -> Array:
             counter = _mix(_mix(counter + laps) + index)
         elif _outnumbers_uint32(shape[axis:]):  # Each slice along this axis gets its own stretch.
             counter = _mix(counter + index)
+        elif axis == 0:  # Arithmetic on the seed alone would cost a GPU another kernel.
+            counter = counter + index
         else:  # An even factor would shift bits of the seed out.
             counter = counter * (jnp.asarray(size, jnp.uint32) | 1) + index
     return _mix(counter)
