@@ -89,8 +89,8 @@ def test_optimizers(name):
     if (
         "split8" in name
     ):  # The last bit of a step can decide a residual's rounding, one time in 256.
-        ends = (np.asarray(masters(x)["kernel"]) for x in (found, wanted))
-        errors = abs(next(ends) / next(ends) - 1)
+        a, b = (np.asarray(masters(x)["kernel"]) for x in (found, wanted))
+        errors = abs(a - b) / np.where(a == b, 1, abs(b))  # Both may be exactly zero.
         assert np.mean(errors > 0) < 2**-8 and np.quantile(errors, 0.999) <= 2**-15
         assert_agree(summary(found)[1], summary(wanted)[1])
     else:
