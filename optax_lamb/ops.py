@@ -11,15 +11,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from optax_lamb._backend.shared import long_sum
+from optax_lamb._backend.sums import long_sum
+from optax_lamb._engine import Values
 from optax_lamb._math import formulas
-from optax_lamb._math.rounding import HALF_DTYPES, narrow, wide_dtype
-from optax_lamb._optim.adam import Adam
-from optax_lamb._optim.lamb import LambRule
-from optax_lamb._optim.rule import Values
-from optax_lamb._optim.sgd import momentum_rule
-from optax_lamb._tree import checks, dtype_of
-from optax_lamb._tree.leaf import is_trainable
+from optax_lamb._math.formulas import Bounds, Scalar, TrustLimits, cast_like, trust_ratio
+from optax_lamb._math.rounding import narrow, wide_dtype
+from optax_lamb._optimizers.adam import AdamOptions
+from optax_lamb._optimizers.fp16_sgd import require_fp16
+from optax_lamb._optimizers.lamb import LambRule
+from optax_lamb._optimizers.sgd import momentum_rule
+from optax_lamb._tree import checks, dtype_of, is_complex, is_half, is_trainable
 
 __all__ = ["lamb_phase1", "lamb_phase2", "lamb_update", "momentum_sgd_update"]
 
@@ -31,15 +32,15 @@ def lamb_phase1(
     nu: ArrayLike,
     step: ArrayLike,
     *,
-    b1: Any = 0.9,
-    b2: Any = 0.999,
-    eps: Any = 1e-6,
-    eps_root: Any = 0.0,
-    weight_decay: Any = 0.0,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-6,
+    eps_root: Scalar = 0.0,
+    weight_decay: Scalar = 0.0,
     bias_correction: bool = True,
     grad_averaging: bool = True,
-    rescale: Any = 1.0,
-    max_abs: Any = None,
+    rescale: Scalar = 1.0,
+    max_abs: Scalar | None = None,
 ) -> tuple[Array, Array, Array]:
     """MXNet's `lamb_update_phase1`: returns `(direction, mu, nu)`.
 
@@ -52,17 +53,17 @@ def lamb_phase1(
     1.5
     """
     w, g, m, v = _widened(weight=weight, grad=grad, mu=mu, nu=nu)
-    if dtype_of(mu) in HALF_DTYPES or dtype_of(nu) in HALF_DTYPES:
+    if is_half(mu) or is_half(nu):
         raise TypeError("`mu` and `nu` stall or underflow in 16 bits. Keep them in float32.")
     checks.positive_integer("step", step, "; the first update is step 1")
     checks.non_negative("weight_decay", weight_decay)
     checks.rescale_and_limit(rescale, max_abs)
-    adam = Adam(b1, b2, eps, eps_root, bias_correction, grad_averaging)
-    rule = formulas.cast_like(
-        w, adam.rule(jnp.subtract(step, 1), LambRule, rate=0, decay=weight_decay)
-    )
-    m, v = rule.advance(Values(w, formulas.rescale_and_limit(g, rescale, max_abs), (m, v)))
-    return rule.terms(Values(w, g, (m, v)))[1], narrow(m, dtype_of(mu)), narrow(v, dtype_of(nu))
+    options = AdamOptions(b1, b2, eps, eps_root, bias_correction, grad_averaging)
+    adam = options.at(jnp.subtract(step, 1))
+    # This phase uses neither the rate nor the limits.
+    rule = cast_like(w, LambRule(adam, 0.0, TrustLimits(), weight_decay=weight_decay))
+    m, v = rule.new_buffers(Values(w, formulas.rescale_and_limit(g, rescale, max_abs), (m, v)))
+    return rule.u(Values(w, g, (m, v))), narrow(m, dtype_of(mu)), narrow(v, dtype_of(nu))
 
 
 def lamb_phase2(
@@ -72,8 +73,8 @@ def lamb_phase2(
     direction_norm: ArrayLike,
     learning_rate: ArrayLike,
     *,
-    weight_norm_bounds: formulas.Bounds = (None, None),
-    ratio_bounds: formulas.Bounds = (None, None),
+    weight_norm_bounds: Bounds = (None, None),
+    ratio_bounds: Bounds = (None, None),
 ) -> Array:
     """MXNet's `lamb_update_phase2`: returns `weight - learning_rate * ratio * direction`.
 
@@ -85,8 +86,8 @@ def lamb_phase2(
     w, u = _widened(weight=weight, direction=direction)
     limits = checks.trust_limits(weight_norm_bounds, ratio_bounds)
     norms = _norm("weight_norm", weight_norm), _norm("direction_norm", direction_norm)
-    ratio = limits.ratio(*formulas.cast_like(w.real, norms))
-    return narrow(w + formulas.scaled_step(u, ratio, checks.rate(learning_rate)), dtype_of(weight))
+    ratio = trust_ratio(*cast_like(w.real, norms), limits)
+    return narrow(w + _step_along(u, ratio, checks.rate(learning_rate)), dtype_of(weight))
 
 
 def lamb_update(
@@ -97,11 +98,11 @@ def lamb_update(
     step: ArrayLike,
     learning_rate: ArrayLike,
     *,
-    weight_decay: Any = 0.0,
+    weight_decay: Scalar = 0.0,
     decoupled_decay: bool = False,
     always_adapt: bool = True,
-    weight_norm_bounds: formulas.Bounds = (None, None),
-    ratio_bounds: formulas.Bounds = (None, None),
+    weight_norm_bounds: Bounds = (None, None),
+    ratio_bounds: Bounds = (None, None),
     **phase1_options: Any,
 ) -> tuple[Array, Array, Array]:
     """MegEngine's `LAMBUpdate`, or both of MXNet's phases: returns `(weight, mu, nu)`.
@@ -116,14 +117,19 @@ def lamb_update(
     (w,), rate = _widened(weight=weight), checks.rate(learning_rate)
     checks.non_negative("weight_decay", weight_decay)
     limits = checks.trust_limits(weight_norm_bounds, ratio_bounds)
+    if not always_adapt:
+        limits = limits.only_while_decaying(weight_decay)
     phase1_options["weight_decay"] = 0.0 if decoupled_decay else weight_decay
     u, mu, nu = lamb_phase1(w, grad, mu, nu, step, **phase1_options)
-    shrink = weight_decay if decoupled_decay else None
-    squares = (formulas.square(x) for x in (formulas.decay_by_rate(w, w, rate, shrink), u))
-    norms = (formulas.root(long_sum(x, range(w.ndim)).reshape(())) for x in squares)
-    ratio = limits.while_decaying(None if always_adapt else weight_decay).ratio(*norms)
-    w += formulas.decay_by_rate(formulas.scaled_step(u, ratio, rate), w, rate, shrink)
-    return narrow(w, dtype_of(weight)), mu, nu
+
+    def decayed(x: Array) -> Array:
+        return formulas.decoupled_decay(x, rate, weight_decay, w) if decoupled_decay else x
+
+    def norm(x: Array) -> Array:
+        return formulas.root(long_sum(formulas.square(x), range(x.ndim)).reshape(()))
+
+    ratio = trust_ratio(norm(decayed(w)), norm(u), limits)
+    return narrow(w + decayed(_step_along(u, ratio, rate)), dtype_of(weight)), mu, nu
 
 
 def momentum_sgd_update(
@@ -132,13 +138,13 @@ def momentum_sgd_update(
     trace: ArrayLike,
     learning_rate: ArrayLike,
     *,
-    momentum: Any = 0.9,
+    momentum: Scalar = 0.9,
     nesterov: bool = False,
-    weight_decay: Any = 0.0,
+    weight_decay: Scalar = 0.0,
     lr_in_momentum: bool = True,
     fp32_update: bool = True,
-    rescale: Any = 1.0,
-    max_abs: Any = None,
+    rescale: Scalar = 1.0,
+    max_abs: Scalar | None = None,
 ) -> tuple[Array, Array, Array]:
     """Caffe2's `FP16MomentumSGDUpdate`, for any dtype and size: returns `(step, trace, weight)`.
 
@@ -149,24 +155,29 @@ def momentum_sgd_update(
     >>> [float(x[0]) for x in optax_lamb.ops.momentum_sgd_update(one, one, one, 0.25, momentum=0.5)]
     [0.75, 0.75, 0.25]
     """
-    w, g, b = _widened(weight=weight, grad=grad, trace=trace)
+    w, g, old_trace = _widened(weight=weight, grad=grad, trace=trace)
     rule = momentum_rule(momentum, nesterov, lr_in_momentum, fp32_update)
     checks.non_negative("weight_decay", weight_decay)
     checks.rescale_and_limit(rescale, max_abs)
     if not fp32_update:
-        checks.fp16_only("`weight`", dtype_of(weight))
-        checks.fp16_only("`trace`", dtype_of(trace))
-    rule = rule.replace(rate=checks.rate(learning_rate), decay=weight_decay)
-    rule, g = formulas.cast_like(w, rule), formulas.rescale_and_limit(g, rescale, max_abs)
-    new = rule.advance(Values(w, g, (b,)))
-    step, dtype = -rule.step(Values(w, g, new, (b,)), 1.0), dtype_of(weight)
-    return narrow(step, dtype), narrow(new[0], dtype_of(trace)), narrow(w - step, dtype)
+        require_fp16("`weight`", dtype_of(weight))
+        require_fp16("`trace`", dtype_of(trace))
+    rule = rule.replace(learning_rate=checks.rate(learning_rate), weight_decay=weight_decay)
+    rule, g = cast_like(w, rule), formulas.rescale_and_limit(g, rescale, max_abs)
+    (new_trace,) = rule.new_buffers(Values(w, g, (old_trace,)))
+    step, dtype = -rule.step(Values(w, g, (new_trace,), (old_trace,)), 1.0), dtype_of(weight)
+    return narrow(step, dtype), narrow(new_trace, dtype_of(trace)), narrow(w - step, dtype)
 
 
-def _widened(**arrays: Any) -> list[Array]:
+def _step_along(direction: Array, ratio: Array, rate: Scalar) -> Array:
+    return cast_like(direction, -rate) * cast_like(direction, ratio) * direction
+
+
+def _widened(**arrays: ArrayLike) -> list[Array]:
+    """The arrays in the dtype of the weight's arithmetic, once they are checked against it."""
     weight = arrays["weight"]
     for name, x in arrays.items():
-        if not is_trainable(x) or (jnp.iscomplexobj(x) and not jnp.iscomplexobj(weight)):
+        if not is_trainable(x) or (is_complex(x) and not is_complex(weight)):
             raise TypeError(f"`{name}` must be a floating-point array like `weight`; got {x!r}.")
         if jnp.shape(x) != jnp.shape(weight):
             raise ValueError(
@@ -176,6 +187,8 @@ def _widened(**arrays: Any) -> list[Array]:
     return [jnp.asarray(x, wide_dtype(dtype_of(weight))) for x in arrays.values()]
 
 
-def _norm(name: str, x: Any) -> Any:
-    checks.number(name, checks.unwrapped(x), "at least 0", lambda norm: not norm < 0)
-    return checks.unwrapped(x)
+def _norm(name: str, value: ArrayLike) -> Array:
+    """A norm that the user has computed. It may be NaN."""
+    norm = checks.as_scalar(value)
+    checks.number(name, norm, "at least 0", lambda x: not x < 0)
+    return jnp.asarray(norm)

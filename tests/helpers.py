@@ -1,6 +1,8 @@
 """Running optimizers and comparing trees."""
 
+import contextlib
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +10,27 @@ import numpy as np
 import optax
 
 import optax_lamb as ol
+from codec_table import MASTERS
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 HOST_MEMORY_WORKS = jax.__version_info__ >= (0, 10)  # Under `jit` and on explicit axes too.
-STORAGES = ("float32", "split", "split8", "stochastic", None)
+STORAGES = tuple(MASTERS)
 SHAPES = {"kernel": (5, 7), "twin": (5, 7), "bias": (7,), "scalar": ()}
+_ORDER = jax.make_user_context()  # JAX keeps the traces for each of its values apart.
+
+
+@contextlib.contextmanager
+def arranged_for(order):
+    """Compiles for this machine, in the order of work "native", "gpu", "tpu" or "plain"."""
+
+    def choose(default, **branches):
+        return branches.get("cuda" if order == "gpu" else order, default)()
+
+    if order == "native":
+        yield
+        return
+    with mock.patch.object(jax.lax, "platform_dependent", choose), _ORDER(order):
+        yield
 
 
 def parts(learning_rate, weight_decay=0.0, **storage):

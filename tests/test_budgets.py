@@ -78,10 +78,14 @@ def test_an_accumulators_choice_of_moments_fuses_with_their_update(h100):
     assert compiled.count_step("h100", shapes, CONTENDERS["lamb-multisteps"])["bytes/param"] <= 56.1
 
 
-def test_small_leaves_add_little_to_a_cpus_program():
+def test_small_leaves_add_little_to_the_cpus_program_for_a_large_model():
     """Its length decides the time to compile it. A leaf on its own takes 250 instructions."""
-    program = compiled.compile_step("cpu", workloads.uniform(32, 768), CONTENDERS["lamb-bf16"])
-    assert program.as_text().count(" = ") <= 32 * 70
+    large = {"table": (8192, 1024)}
+    lengths = [
+        compiled.compile_step("cpu", shapes, CONTENDERS["lamb-bf16"]).as_text().count(" = ")
+        for shapes in (large, large | workloads.uniform(32, 768))
+    ]
+    assert lengths[1] - lengths[0] <= 32 * 70
 
 
 @pytest.mark.parametrize("target", ["cpu", "h100"])

@@ -216,3 +216,9 @@ def test_a_released_pickle_finds_its_classes():
     assert_close(masters((params, found)), masters((params, wanted)))
     assert jax.tree.structure(found) == jax.tree.structure(wanted)
     assert b"optax_lamb._" not in pickle.dumps(wanted)
+
+
+def test_a_state_from_init_pickles_without_its_options():
+    state = ol.with_loss_scaling(ol.momentum_sgd(lambda count: 0.1)).init(np.ones(1, BF16))
+    assert_same_bits(pickle.loads(pickle.dumps(state)), state)
+    assert b"optax_lamb._" not in pickle.dumps(state)

@@ -13,6 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import nnx_cases
 import optax_lamb as ol
+from codec_table import BUFFERS, MASTERS, MOMENTS
 from helpers import (
     BF16,
     F16,
@@ -31,10 +32,6 @@ from helpers import (
 SHAPES = {"kernel": (8, 16)}
 PARAMS, GRADS = random_tree(0, BF16, SHAPES), gradients(8, BF16, SHAPES)
 RATE = optax.linear_schedule(0.01, 0.002, 8)
-MOMENTS = (None, BF16, "packed")
-# How closely each storage keeps a master or a moment, as a share of the largest.
-KEPT = {"float32": 0, "split": 0, "split8": 2**-16, "stochastic": 2**-8, None: 2**-8}
-MOMENTS_KEPT = {None: 0, BF16: 2**-8, "packed": 2**-3}
 
 
 def convert(result, tx):
@@ -59,9 +56,9 @@ def test_between_every_pair_of_storages(halfway):
         for second in modes:
             new = convert(old, txs[second])
             assert types(new) == types((PARAMS, jax.eval_shape(txs[second].init, PARAMS)))
-            assert_close(masters(new), masters(old), KEPT[second[0]])
+            assert_close(masters(new), masters(old), MASTERS[second[0]].error)
             found, wanted = (convert(x, ol.lamb(RATE))[1] for x in (new, halfway))
-            lost = MOMENTS_KEPT[first[1]] + MOMENTS_KEPT[second[1]]
+            lost = BUFFERS[first[1]].error + BUFFERS[second[1]].error
             assert_close(found.inner_state, wanted.inner_state, lost)
             assert found.rounding_step == 4
         assert_same_bits(convert(old, txs[first]), old)
@@ -230,7 +227,7 @@ def test_param_dtype_carries_masters_and_moments_to_another_dtype(old, new, stor
     params, state = after = ol.convert_state(before[1], before[0], tx, param_dtype=new)
     assert types(params) == types(optax.tree.cast(PARAMS, new) | {"full": jnp.ones(2)})
     assert types(state) == types(tx.init(params))
-    assert_close(masters(after), masters(before), KEPT[storage])
+    assert_close(masters(after), masters(before), MASTERS[storage].error)
     assert_same_bits(state.inner_state, before[1].inner_state)
     assert relative_distance(optax.tree.cast(before[0], new), masters(before), start) > 0.1
 
@@ -305,13 +302,13 @@ def test_the_old_state_outlives_a_donation_of_the_new(halfway):
 def test_it_needs_no_memory_beside_the_two_states(monkeypatch):
     params = {str(i): jnp.ones(2**14, BF16) for i in range(8)}
     tx, state = ol.lamb(0.1, master_weights="split", moment_dtype=BF16), ol.lamb(0.1).init(params)
-    seen, place = [], ol._optim.convert.placed_like
+    seen, place = [], ol._state.recoding.placed_like
 
     def live():
         return sum(x.nbytes for x in jax.live_arrays() if x.size == 2**14)
 
     monkeypatch.setattr(
-        ol._optim.convert, "placed_like", lambda *x: seen.append(live()) or place(*x)
+        ol._state.recoding, "placed_like", lambda *x: seen.append(live()) or place(*x)
     )
     before, new = live(), ol.convert_state(state, params, tx)
     assert 0 < max(seen) - before <= sum(x.nbytes for x in jax.tree.leaves(new))

@@ -12,11 +12,12 @@ from jax.sharding import AxisType, NamedSharding
 
 import nnx_cases
 import optax_lamb as ol
+from codec_table import MASTERS
 from helpers import BF16, F16, F32, assert_same_bits, masters, random_tree, repeat, run, stepper
 from reference import f64
 
 SIZE = 2**18  # One in twenty of these moves by a gap, so the mean move is known to 1%.
-KEPT = ("float32", "split", "split8")
+KEPT = tuple(option for option, row in MASTERS.items() if row.residual_bytes)
 each_dtype = pytest.mark.parametrize("dtype", [BF16, F16])
 each_storage = pytest.mark.parametrize("storage", KEPT)
 

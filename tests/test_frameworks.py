@@ -192,3 +192,34 @@ def test_nnx_variables_in_other_modes(mode):
     wanted = train()
     with nnx.var_defaults(**{mode: True}):
         assert_close(train(), wanted)
+
+
+@pytest.mark.skipif(flax.__version__ == "0.12.0", reason="It has no abstract variable of None.")
+def test_no_metadata_for_an_empty_variable_serves_all_of_nnx():
+    """This is why `init` looks at who has called it. If Flax changes so that this fails, stop."""
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "x")
+    with jax.set_mesh(mesh):
+        param = nnx.Param(jnp.ones(2), out_sharding=("x",))
+
+    def works(use, variable):
+        try:
+            with jax.set_mesh(mesh):
+                return use(variable)
+        except (AttributeError, TypeError, ValueError):
+            return False
+
+    def maps_with_its_parameter(x):
+        return jax.tree.map(lambda *_: 0, x, param, is_leaf=lambda x: x is None) is not None
+
+    def has_no_sharding_to_restore(x):
+        return not jax.tree.leaves(nnx.get_named_sharding(x, mesh))
+
+    def has_an_abstract_form(x):
+        return nnx.eval_shape(lambda: x.replace()) is not None
+
+    unchanged = jax.tree.map(lambda _: None, param)
+    unsharded = unchanged.replace(out_sharding=None)
+    shaped = unsharded.replace(shape=(0,), dtype=jnp.float32)
+    uses = maps_with_its_parameter, has_no_sharding_to_restore, has_an_abstract_form
+    served = [[works(use, x) for use in uses] for x in (unchanged, unsharded, shaped)]
+    assert served == [[True, False, False], [False, True, False], [False, False, True]]

@@ -108,8 +108,9 @@ def test_init_takes_parameters_in_host_memory(compiler):
 
 @pytest.mark.parametrize("name", ["lamb-float32", "lamb-stochastic", "scaled"])
 def test_many_small_leaves_step_as_they_would_alone(name):
-    """A CPU stacks them by sixteens. A leaf is alone if the others have no gradient."""
-    shapes, tx = {f"leaf{i:02}": (2, 64) for i in range(19)}, OPTIMIZERS[name](0.01)
+    """Beside a large leaf, a CPU stacks them. A leaf is alone if the others have no gradient."""
+    shapes = {f"leaf{i:02}": (2, 64) for i in range(19)} | {"large": (2560, 1024)}
+    tx = OPTIMIZERS[name](0.01)
     params, grads = (random_tree(i, dtype_for(name), shapes) for i in (0, 1))
     together = run(tx, params, [grads] * 2)
     for key in ("leaf01", "leaf18"):

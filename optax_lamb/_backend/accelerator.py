@@ -1,4 +1,8 @@
-"""The order of work on a GPU or a TPU, where each kernel and each collective costs a launch."""
+"""The order of work on a GPU or a TPU, where each kernel and each collective costs a launch.
+
+A leaf's new buffers and its partial sums take one kernel. A few more kernels then finish the sums
+of its whole group at once. Each stage is jitted, so that it is traced once for a group.
+"""
 
 import functools
 import math
@@ -8,68 +12,89 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optax_lamb._backend import fusion, shared
-from optax_lamb._backend.shared import Done, Work
-from optax_lamb._tree.leaf import Layout, Leaf, varying_axes
+from optax_lamb._backend import fusion, sums
+from optax_lamb._backend.task import GroupResult, LeafResult, Task
+from optax_lamb._tree import Layout, Leaf
+from optax_lamb._tree.placement import is_on_one_device, varying_axes
 
-_ROW = 32  # The first stage of a sum reduces at least this many elements, where it can.
-_finish = jax.jit(lambda work, leaf, measure: work.finish(leaf, measure))
+_ROW = 32  # A partial sum has at least this many elements, where the leaf's shape allows it.
 
 
-def run_group(work: Work, group: list[Leaf]) -> Done:
-    """A leaf's buffers and first sums are one kernel, and a few more finish the sums of all."""
+def run_group(task: Task, group: list[Leaf]) -> GroupResult:
     ones, layout = fusion.opaque(jnp.ones(2, jnp.float32)), group[0].layout
-    group = [_advance(work, leaf, ones) for leaf in group]
+    group = [_update_buffers(task, leaf, ones) for leaf in group]
     if layout is None:
-        return None, [_finish(work, leaf, None) for leaf in group]
+        return GroupResult([_finish(task, leaf, None) for leaf in group], None)
 
-    def by(stage: Callable[[Work, Leaf, Layout], Sequence[Array]]) -> Callable[[], Array]:
-        return lambda: shared.second_stage(work, [stage(work, x, layout) for x in group], layout)
+    def measured_by(first_stage: Callable[[Task, Leaf, Layout], Sequence[Array]]) -> Array:
+        return sums.measures_of(task, [first_stage(task, leaf, layout) for leaf in group], layout)
 
-    measures = lax.platform_dependent(tpu=by(_sum_whole), default=by(_sum_rows))
-    fenced, reread = shared.between_passes(measures, group)
-    # On jax 0.10, a barrier would make the measures vary as the shards do.
-    measures = measures if varying_axes(group[0].value) else fenced
-    # The state gets the buffers from before the barrier, so that a wrapper's work on them fuses.
-    rows = zip(group, reread, jnp.unstack(measures), strict=True)
-    return measures, [_finish(work, x, m)._replace(buffers=leaf.buffers) for leaf, x, m in rows]
+    measures = lax.platform_dependent(
+        tpu=lambda: measured_by(_sum_whole), default=lambda: measured_by(_sum_rows)
+    )
+    hidden_measures, hidden_group = sums.between_passes(measures, group)
+    # Within `shard_map`, jax 0.10 types all results of a barrier as varying between the shards if
+    # one of them does. The measures do not vary, and the state that logs them must not either.
+    if not varying_axes(group[0].value):
+        measures = hidden_measures
+    rows = zip(group, hidden_group, jnp.unstack(measures), strict=True)
+    # The state gets the buffers from before the barrier. If a wrapper such as `optax.MultiSteps`
+    # does more work on them, that can then join the kernel which writes them.
+    results = [
+        _finish(task, x, measure)._replace(buffers=leaf.buffers) for leaf, x, measure in rows
+    ]
+    return GroupResult(results, measures)
 
 
 @jax.jit
-def _advance(work: Work, leaf: Leaf, ones: Array) -> Leaf:
-    """XLA merges the kernels of small leaves if they read a common array that is no scalar."""
-    return work.advance(shared.tied_to(leaf, ones[0]) if shared.is_small(leaf.value) else leaf)
+def _update_buffers(task: Task, leaf: Leaf, ones: Array) -> Leaf:
+    # XLA merges the kernels of small leaves if they all read one array, which must be no scalar.
+    if sums.is_small(leaf.value):
+        leaf = sums.depending_on(ones[0], leaf)
+    return task.update_buffers(leaf)
+
+
+@jax.jit
+def _finish(task: Task, leaf: Leaf, measure: Array | None) -> LeafResult:
+    return task.finish(leaf, measure)
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _sum_rows(work: Work, leaf: Leaf, layout: Layout) -> Sequence[Array]:
-    """The GPU's first stage: row sums, or for a small leaf just the squares."""
-    terms = shared.squares(work, leaf)
-    if shared.is_small(leaf.value):
-        return terms
-    # The kernel updates the moments in place only if it holds a single reduction, and a complex
-    # sum is two real ones.
-    x = terms[0] if len(terms) == 1 else lax.complex(*terms)
-    # XLA fuses no sum with too few rows to fill the GPU, so a lesser leaf is cut into short ones.
-    is_whole = shared.is_on_one_device(x) and not layout.layer_axes
-    times, row = (256, 2 * _ROW) if shared.is_packed(leaf) else (16, _ROW)
-    if shared.is_small(x, times) and x.size % row == 0 and is_whole:
+def _sum_rows(task: Task, leaf: Leaf, layout: Layout) -> Sequence[Array]:
+    """The GPU's first stage: the sum of each row, or for a small leaf just the squares."""
+    squares = sums.squares(task, leaf)
+    if sums.is_small(leaf.value):
+        return squares
+    # A kernel can update the buffers in place only if it holds a single reduction. Two real sums
+    # are one complex sum.
+    x = squares[0] if len(squares) == 1 else lax.complex(*squares)
+    # XLA does not fuse a sum that has too few rows to occupy the GPU, so a leaf of middling size is
+    # cut into many short rows. With buffers that are slow to decode, it asks for more rows still.
+    middling, row = (256, 2 * _ROW) if task.decodes_buffers_slowly() else (16, _ROW)
+    can_be_reshaped = is_on_one_device(x) and not layout.layer_axes
+    if sums.is_small(x, middling * sums.SMALL) and x.size % row == 0 and can_be_reshaped:
         x = x.reshape(-1, row).sum(1).reshape(-1, *[1] * (x.ndim - 1))
     else:
-        x = shared.long_sum(x, _row_axes(layout))
-    return [x] if len(terms) == 1 else [x.real, x.imag]
+        x = sums.long_sum(x, _row_axes(layout))
+    return [x] if len(squares) == 1 else [x.real, x.imag]
 
 
 def _row_axes(layout: Layout) -> list[int]:
-    """The last axes, but not one so long and uneven that XLA would pad a copy of the leaf."""
-    lengths = {axis: shared.at_most(layout.shape[axis], 2**30) for axis in layout.summed_axes[::-1]}
+    """The axes that make up a row: the last ones, until they hold `_ROW` elements together.
+
+    A very long axis that is no multiple of 64, such as a vocabulary of 50,257, is taken last. To
+    sum over it, XLA would make a padded copy of the leaf.
+    """
+    lengths = {axis: sums.at_most(layout.shape[axis], 2**30) for axis in layout.summed_axes[::-1]}
     axes = sorted(lengths, key=lambda axis: lengths[axis] > 2**14 and lengths[axis] % 64 > 0)
     return [a for i, a in enumerate(axes) if math.prod(lengths[b] for b in axes[:i]) < _ROW]
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _sum_whole(work: Work, leaf: Leaf, layout: Layout) -> Sequence[Array]:
-    """The TPU's first stage. It does not fuse a joint reduction with the moments, and it would
-    spend a collective on each leaf whose row sums are sharded unlike the rest of its group.
+def _sum_whole(task: Task, leaf: Leaf, layout: Layout) -> Sequence[Array]:
+    """The TPU's first stage: a separate, whole sum for each operand.
+
+    The TPU does not fuse a joint sum of both with the update of the buffers. And with row sums, it
+    would spend a collective on each leaf that is sharded unlike the rest of its group.
     """
-    return [shared.long_sum(x, layout.summed_axes) for x in shared.squares(work, leaf)]
+    return [sums.long_sum(x, layout.summed_axes) for x in sums.squares(task, leaf)]

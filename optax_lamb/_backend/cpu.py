@@ -1,8 +1,11 @@
-"""The order of work on a CPU, where a loop has one output and scratch is slow to fault in."""
+"""The order of work on a CPU, where a loop has one output and fresh scratch memory is slow.
 
-import operator
+Leaves take turns. Each is then still in cache for its second pass, and all of them can share one
+scratch buffer. XLA orders work only by what depends on what, so each turn passes a *token* to the
+next: a 1 that XLA cannot know before that turn has its sums.
+"""
+
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,94 +13,154 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from optax_lamb._backend import fusion, shared
-from optax_lamb._backend.shared import Done, Work
-from optax_lamb._tree.leaf import Layout, Leaf, varying_axes
+from optax_lamb._backend import fusion, sums
+from optax_lamb._backend.task import GroupResult, LeafResult, Task
+from optax_lamb._tree import Layout, Leaf
+from optax_lamb._tree.placement import is_on_one_device, varying_axes
 
-_RUN = 8  # Shorter runs need more scratch, and longer ones are slower.
-_LANES = 8  # The elements of a run lie this far apart, so that a vector adds that many runs.
-_STACK = 16  # Each place in a stack needs loops of its own to copy results out.
+_RUN = 8  # The elements in a partial sum. Shorter runs need more scratch; longer ones are slower.
+_LANES = 8  # The elements of a run lie this far apart, so that one vector adds this many runs.
+_STACK = 16  # The number of small leaves that are stacked into one array.
+_STACKING_COST = 2**13  # Stacking a leaf takes about as long as a step on this many elements.
 
 
-def suits(groups: list[list[Leaf]]) -> bool:
-    """Whether all axes can be cut into runs: they have known lengths, and are not split."""
-    arrays = jax.tree.leaves(leaves := [group[0] for group in groups])
-    split = (varying_axes(x) or any(jax.typeof(x).sharding.spec) for x in arrays)
+def can_run(groups: list[list[Leaf]]) -> bool:
+    """Whether every axis can be cut into runs: its length is known, and it is not split."""
+    leaves = [group[0] for group in groups]
+    arrays = jax.tree.leaves(leaves)
     is_known = all(isinstance(length, int) for x in arrays for length in np.shape(x))
-    return is_known and not any(split) and not any(x.layout and x.layout.axis_names for x in leaves)
+    is_split = any(varying_axes(x) or any(jax.typeof(x).sharding.spec) for x in arrays)
+    is_mapped = any(leaf.layout and leaf.layout.axis_names for leaf in leaves)
+    return is_known and not is_split and not is_mapped
 
 
-def run_groups(work: Work, groups: list[list[Leaf]]) -> list[Done]:
-    """One leaf after another: each is still in cache for its second pass, and all share one
-    scratch buffer. The CPU orders work by data alone, so each turn hands a 1 on to the next.
-    """
-    found: list[Done] = []
-    one = fusion.opaque(jnp.float32(1))
+def run_groups(task: Task, groups: list[list[Leaf]]) -> list[GroupResult]:
+    token, stacks_pay = fusion.opaque(jnp.float32(1)), _stacks_pay(groups)
+    found = []
     for group in groups:
-        count, first, turns = len(group), group[0], []
-        # On a mesh, a stack would give all of its leaves one sharding.
-        stacks = shared.is_small(first.value) and shared.is_on_one_device(first.value)
-        size = _STACK if stacks and first.layout and count > _STACK // 2 else 1
-        for start in range(0, count, size):
-            batch = [group[i % count] for i in range(start, start + size)]  # Repeats fill the last.
-            done, one = _run_stack(work, batch, one) if size > 1 else _run_leaf(work, batch[0], one)
-            turns.append(done)
-        measures = jnp.concatenate([x for x, _ in turns])[:count] if first.layout else None
-        found.append((measures, [result for _, results in turns for result in results][:count]))
+        count, turns = len(group), []
+        if stacks_pay and _can_stack(group):
+            for start in range(0, count, _STACK):
+                # The last stack is filled up with repeats, so that it needs no program of its own.
+                stack = [group[i % count] for i in range(start, start + _STACK)]
+                result, token = _run_stack(task, stack, token)
+                turns.append(result)
+        else:
+            for leaf in group:
+                result, token = _run_leaf(task, leaf, token)
+                turns.append(result)
+        results = [result for turn in turns for result in turn.leaves][:count]
+        measures = [turn.measures for turn in turns if turn.measures is not None]
+        found.append(GroupResult(results, jnp.concatenate(measures)[:count] if measures else None))
     return found
 
 
+def _can_stack(group: list[Leaf]) -> bool:
+    """Whether it has enough small leaves that take norms. A stack has one sharding, so no mesh."""
+    first = group[0]
+    is_many = len(group) > _STACK // 2
+    return (
+        is_many
+        and bool(first.layout)
+        and sums.is_small(first.value)
+        and is_on_one_device(first.value)
+    )
+
+
+def _stacks_pay(groups: list[list[Leaf]]) -> bool:
+    """Whether small leaves are so little of the tree that stacking them adds under 1/16 to a step.
+
+    A stack is far less to compile than its leaves, but they must be copied in and out on every
+    step. That is worth it for the biases of a large model, and not if the tree is mostly biases.
+    """
+    stacked = sum(len(group) for group in groups if _can_stack(group))
+    elements = sum(len(group) * np.size(group[0].value) for group in groups)
+    return 16 * stacked * _STACKING_COST <= elements
+
+
 @jax.jit
-def _run_stack(work: Work, leaves: list[Leaf], one: Array) -> tuple[Done, Array]:
-    """Small leaves as one array, which is far less to compile."""
+def _run_stack(task: Task, leaves: list[Leaf], token: Array) -> tuple[GroupResult, Array]:
+    """One turn for `_STACK` small leaves, as a single array."""
 
     @jax.jit
-    def run() -> Done:
+    def run() -> GroupResult:
         stack = jax.tree.map(lambda *arrays: jnp.stack(arrays), *leaves)
-        return jax.vmap(lambda leaf: _run_leaf(work, leaf, one)[0])(stack)
+        return jax.vmap(lambda leaf: _run_leaf(task, leaf, token)[0])(stack)
 
-    # Outside a conditional, XLA would repeat the work in each loop that copies a result out.
-    measures, (stack,) = lax.cond(one > 0, run, lambda: optax.tree.zeros_like(run.eval_shape()))
-    results = [jax.tree.map(operator.itemgetter(i), stack) for i in range(_STACK)]
-    return (measures[:, 0], results), _one_after(measures)
+    # The condition is always true. But XLA does not fuse across it, and would otherwise repeat the
+    # whole work in each loop that copies one leaf's result out of the stack.
+    (stack,), measures = lax.cond(token > 0, run, lambda: optax.tree.zeros_like(run.eval_shape()))
+
+    def result_at(place: Array) -> LeafResult:
+        return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, place, keepdims=False), stack)
+
+    # If XLA knew the places, it would compile different loops for each one.
+    results = [
+        result_at(place) for place in fusion.opaque(list(np.arange(_STACK, dtype=np.uint32)))
+    ]
+    return GroupResult(results, measures[:, 0]), _token_after(measures)
 
 
 @jax.jit
-def _run_leaf(work: Work, leaf: Leaf, one: Array) -> tuple[Done, Array]:
-    layout, shares = leaf.layout, fusion.can_hold_master(leaf.residual)
-    needs_scratch = layout or (leaf.residual is not None and not shares)
-    waits = needs_scratch and not shared.is_small(leaf.value)
-    leaf = work.advance(shared.tied_to(leaf, one) if waits else leaf)
+def _run_leaf(task: Task, leaf: Leaf, token: Array) -> tuple[GroupResult, Array]:
+    """One turn for one leaf. Returns its result, as a group of one, and the next token."""
+    layout, has_room_for_master = leaf.layout, task.keeps_master_in_residual(leaf)
+    master_needs_scratch = leaf.residual is not None and not has_room_for_master
+    # A leaf that needs little or no scratch may run at any time.
+    waits = (layout is not None or master_needs_scratch) and not sums.is_small(leaf.value)
+    leaf = task.update_buffers(sums.depending_on(token, leaf) if waits else leaf)
     if layout is None:
-        result = work.finish(leaf, None)
-        return (None, [result]), _one_after(result.residual) if waits else one
-    terms = shared.squares(work, leaf, share_master=shares)
-    # LLVM vectorises a run only if all its work is short. Decoding both a packed buffer and a split
-    # residual is not, but that master needs scratch anyway, which the shorter runs then share.
-    is_long = leaf.residual is not None and not shares and shared.is_packed(leaf)
-    sums = _sum_runs(terms, layout, _RUN // 2 if is_long else _RUN)
-    measures = shared.second_stage(work, [sums], layout)
-    measures, (leaf,) = shared.between_passes(measures, [leaf])
-    return (measures, [work.finish(leaf, measures[0])]), _one_after(measures) if waits else one
+        result = task.finish(leaf, None)
+        if waits and result.residual is not None:
+            token = _token_after(result.residual)
+        return GroupResult([result], None), token
+
+    squares = sums.squares(task, leaf, share_master=has_room_for_master)
+    # LLVM vectorises a run only if its loop is short, and decoding both slow buffers and a residual
+    # makes it long. Half the run doubles the partial sums, but they fit in the master's scratch.
+    is_long = master_needs_scratch and task.decodes_buffers_slowly()
+    partial_sums = _sum_runs(squares, layout, _RUN // 2 if is_long else _RUN)
+    if sums.is_small(leaf.value) and partial_sums is not squares and not layout.layer_axes:
+        partial_sums = _sum_to_the_end(partial_sums)
+    measures = sums.measures_of(task, [partial_sums], layout)
+    measures, (leaf,) = sums.between_passes(measures, [leaf])
+    result = task.finish(leaf, measures[0])
+    return GroupResult([result], measures), _token_after(measures) if waits else token
 
 
-def _one_after(x: Any) -> Array:
-    """A 1 that XLA cannot know before it has `x`."""
+def _token_after(x: Array) -> Array:
+    """A 1 that XLA cannot know before it has `x`: no magnitude is -1, but XLA does not see that."""
     return (abs(x.ravel()[:1].sum(dtype=jnp.float32)) != -1).astype(jnp.float32)
 
 
-def _sum_runs(terms: list[Array], layout: Layout, run: int) -> Sequence[Array]:
-    """Sums short runs first. The CPU vectorises those, but not a fused sum over a whole row."""
+def _sum_runs(squares: list[Array], layout: Layout, run: int) -> Sequence[Array]:
+    """The CPU's first stage. It vectorises sums of short runs, but no fused sum of a whole row."""
     block, shape = run * _LANES, layout.shape
-    even = [axis for axis in layout.summed_axes if shape[axis] % block == 0]
-    if not even and (shared.is_small(terms[0]) or not layout.summed_axes):
-        return terms
-    axis = even[-1] if even else max(layout.summed_axes, key=shape.__getitem__)
-    padding = [(0, -length % block * (a == axis)) for a, length in enumerate(shape)]
-    cut = (*shape[:axis], -(-shape[axis] // block), run, _LANES, *shape[axis + 1 :])
-    # XLA fuses a joint reduction with whatever computes its terms. It would store a single term and
-    # hand it to a library, so that is summed twice.
-    pair = tuple(jnp.pad(x, padding).reshape(cut) for x in (terms[0], terms[-1]))
-    zeros = (np.zeros((), terms[0].dtype),) * 2
-    found = lax.reduce(pair, zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), [axis + 1])
-    return [lax.collapse(x, axis, axis + 2) for x in (found if terms[1:] else [lax.max(*found)])]
+    even_axes = [axis for axis in layout.summed_axes if shape[axis] % block == 0]
+    if not even_axes and (sums.is_small(squares[0]) or not layout.summed_axes):
+        return squares
+    axis = even_axes[-1] if even_axes else max(layout.summed_axes, key=shape.__getitem__)
+    padding = [(0, -length % block if a == axis else 0) for a, length in enumerate(shape)]
+    blocks = -(-shape[axis] // block)
+    cut = (*shape[:axis], blocks, run, _LANES, *shape[axis + 1 :])
+    runs = _sum_jointly([jnp.pad(x, padding).reshape(cut) for x in squares], axis + 1)
+    return [lax.collapse(x, axis, axis + 2) for x in runs]
+
+
+def _sum_to_the_end(partial_sums: Sequence[Array]) -> Sequence[Array]:
+    """Finishes both sums of a small leaf in two loops, where XLA would spend time to start four."""
+    lanes = _sum_jointly([x.reshape(-1, _LANES) for x in partial_sums], 0)
+    return [lax.expand_dims(x, range(partial_sums[0].ndim)) for x in _sum_jointly(lanes, 0)]
+
+
+def _sum_jointly(arrays: Sequence[Array], axis: int) -> Sequence[Array]:
+    """Sums one or two arrays along an axis in a single loop.
+
+    XLA fuses a reduction of two arrays with whatever computes them. A single array it would store
+    and hand to a library. So that one is summed twice, and the maximum keeps both sums in use.
+    """
+    zeros = (np.zeros((), arrays[0].dtype),) * 2
+    pair = lax.reduce(
+        (arrays[0], arrays[-1]), zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), [axis]
+    )
+    return pair if len(arrays) == 2 else [lax.max(*pair)]

@@ -1,77 +1,127 @@
-"""Operations that mean nothing in arithmetic, but steer what XLA computes in one loop."""
+"""Operations that change no value, but steer what XLA computes together in one loop."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from optax_lamb._math.rounding import HALF_DTYPES, pass_gradient, round_nearest, widen
-from optax_lamb._tree.checks import is_traced
-from optax_lamb._tree.leaf import on_device
+from optax_lamb._tree.dtypes import is_traced
+from optax_lamb._tree.placement import on_device, sharded_like
 
-# The same arrays, but XLA can neither fold them nor tell that they equal others.
+_Result = TypeVar("_Result")
+
+# Returns its arrays unchanged, but XLA can neither fold them nor tell that they equal others.
 opaque = lax.optimization_barrier
 
 
-def can_hold_master(residual: Array | None) -> bool:
-    """Whether the CPU keeps the master in this residual's buffer during a step.
+def by_platform(
+    plain: Callable[[], _Result],
+    cpu: Callable[[], _Result] | None = None,
+    accelerator: Callable[[], _Result] | None = None,
+) -> _Result:
+    """Calls the version for the platform that the program is compiled for, or else `plain`.
 
-    That needs no scratch, and keeps the first pass short enough to vectorise. So that nothing reads
-    the old residual later, a skipped step carries it along in the master's place.
+    The platform is not known while JAX traces, so all versions are traced.
     """
-    return residual is not None and residual.dtype == jnp.float32
+    tuned = {"cpu": cpu, "cuda": accelerator, "rocm": accelerator, "tpu": accelerator}
+    return lax.platform_dependent(default=plain, **{k: f for k, f in tuned.items() if f})
 
 
-def zeros_like(leaf: Any, dtype: Any) -> Array:
-    """Zeros that are sharded like `leaf`, also under `jit` with automatic mesh axes."""
-    if not is_traced(leaf := on_device(leaf)):
-        return jnp.zeros_like(leaf, dtype)
-    # Sharding spreads only along data flow. XLA folds this select later.
-    return jnp.where(False, leaf.astype(dtype), jnp.zeros_like(leaf, dtype))
+def following_sharding(x: Array, model: Array) -> Array:
+    """`x`, which under `jit` takes on the sharding that `model` has on automatic mesh axes.
+
+    Such a sharding spreads only along the flow of data. So `x` is made to depend on `model` by a
+    select that never picks it, which XLA removes once it has settled the shardings.
+    """
+    if not is_traced(model):
+        return x
+    return jnp.where(False, sharded_like(on_device(model).astype(x.dtype), x), x)
+
+
+def zeros_like(leaf: Array, dtype: np.dtype) -> Array:
+    """Zeros that are sharded like `leaf`, on any kind of mesh axes."""
+    leaf = on_device(leaf)
+    return following_sharding(jnp.zeros_like(leaf, dtype), leaf)
 
 
 def widen_exactly(x: Array) -> Array:
-    """The value that a 16-bit array has in memory, even where XLA still holds more bits of it."""
+    """Widens the value that a 16-bit array has in memory.
+
+    If `x` was computed in this program, a plain cast may return the unrounded float32 behind it.
+    """
     if x.dtype not in HALF_DTYPES:
         return widen(x)
-    return lax.platform_dependent(
-        # A barrier is free here. It also makes the loop that writes a residual read the new
-        # parameter; were it to read the old one, XLA would copy every parameter first.
+    return by_platform(
+        # On a GPU a barrier would split one kernel in two, and rounding again costs less.
+        plain=lambda: round_nearest(widen(x), x.dtype),
+        # On a CPU a barrier is free. It also makes the loop that writes a residual read the new
+        # parameter. If that loop read the old one, XLA would have to copy every parameter first.
         cpu=lambda: widen(opaque(x)),
-        # Here a barrier would split one kernel in two, and arithmetic is free.
-        default=lambda: round_nearest(widen(x), x.dtype),
     )
 
 
-def cast_exact(x: Array, dtype: Any, read_back: bool) -> Array:
-    """Casts float32 values that `dtype` holds exactly, by a shift where that is better.
+def cast_update(x: Array, dtype: np.dtype) -> Array:
+    """Casts an update whose values `dtype` holds exactly.
 
-    A CPU would spend time on rounding them again. A GPU would have whatever reads a buffer back use
-    `x` instead, and store all 32 bits for it. In the other two cases a shift upsets the fusion.
+    A CPU's cast would spend time on rounding them again. On a GPU, the shift upsets the fusion.
     """
-    cast = x.astype(dtype)
     if dtype != jnp.bfloat16:
-        return cast
-    shifted = pass_gradient((x.view(jnp.uint32) >> 16).astype(jnp.uint16).view(dtype), cast)
-    on_cpu, elsewhere = (cast, shifted) if read_back else (shifted, cast)
-    return lax.platform_dependent(cpu=lambda: on_cpu, default=lambda: elsewhere)
+        return x.astype(dtype)
+    return by_platform(plain=lambda: x.astype(dtype), cpu=lambda: _shift_to_bfloat16(x))
+
+
+def cast_buffer(x: Array, dtype: np.dtype) -> Array:
+    """Casts a new buffer whose values `dtype` holds exactly, and which the step then reads back.
+
+    A GPU would see through a cast, use `x` in its place, and store all 32 bits for that. On a CPU,
+    the shift upsets the fusion.
+    """
+    if dtype != jnp.bfloat16:
+        return x.astype(dtype)
+    return by_platform(plain=lambda: x.astype(dtype), accelerator=lambda: _shift_to_bfloat16(x))
+
+
+def _shift_to_bfloat16(x: Array) -> Array:
+    """A bfloat16 is the upper half of a float32."""
+    upper_half = (x.view(jnp.uint32) >> 16).astype(jnp.uint16)
+    return pass_gradient(upper_half.view(jnp.bfloat16), x.astype(jnp.bfloat16))
 
 
 def compute_once(x: Array) -> Array:
-    """Keeps the CPU from copying the work behind a scalar into every loop that uses it.
+    """Keeps XLA from copying the work behind the scalar `x` into every loop that uses it."""
 
-    It does that across barriers too, but not across a division.
-    """
+    def divided() -> Array:
+        return _divided_by_one(x)
+
+    return by_platform(plain=lambda: x, cpu=divided, accelerator=divided)
+
+
+def compute_once_on_cpu(x: Array) -> Array:
+    """The same, for work so cheap that a GPU does better to repeat it than to launch a kernel."""
+    return by_platform(plain=lambda: x, cpu=lambda: _divided_by_one(x))
+
+
+def _divided_by_one(x: Array) -> Array:
+    """A CPU copies work even across a barrier, but never a division, which it takes to be slow."""
     return lax.div(x, opaque(jnp.ones_like(x)))
 
 
 @jax.jit
-def salted(seed: Array, salt: Array) -> Array:
-    """`seed ^ salt`. With the salt as a constant in it, each leaf's kernel would compile anew.
+def salted(seed: Array, salt: np.uint32) -> Array:
+    """The seed for one array of one leaf: `seed ^ salt`.
 
-    A sum would keep two leaves' seeds equally far apart at every step. If their stretches of random
-    bits overlapped once, the same pairs of elements would then share their bits for good.
+    A sum would keep two leaves' seeds equally far apart on every step. If their random bits
+    overlapped once, the same pairs of elements would then share their bits for good.
+
+    The tuned versions keep the salt out of the kernels that use the seed. As a constant in them, it
+    would make each leaf's kernels differ, and they could not be compiled once for all.
     """
-    seed = seed ^ opaque(salt)
-    return lax.platform_dependent(cpu=lambda: compute_once(seed), default=lambda: seed)
+
+    def tuned() -> Array:
+        return seed ^ opaque(salt)
+
+    return by_platform(plain=lambda: seed ^ salt, cpu=tuned, accelerator=tuned)

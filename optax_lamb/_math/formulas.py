@@ -1,23 +1,23 @@
-"""The formulas that the rules are made of. Inputs are already widened; nothing here stores."""
+"""Formulas that several optimizers and operators share. Their inputs have at least 32 bits."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from optax_lamb._math.rounding import round_nearest
+Scalar = float | Array  # A hyperparameter, which may be traced.
+Bounds = tuple[Scalar | None, Scalar | None]  # Lower and upper. None is no bound.
+_Scalars = TypeVar("_Scalars")
 
-Scalar = float | Array  # Possibly traced.
-Bounds = tuple[Scalar | None, Scalar | None]
 
-
-def cast_like(x: Array, scalars: Any) -> Any:
+def cast_like(x: Array, scalars: _Scalars) -> _Scalars:
     """Casts a tree of scalars to the dtype of `x`, so that they never promote it."""
     return jax.tree.map(lambda scalar: jnp.asarray(scalar, x.dtype), scalars)
 
 
 def rescale_and_limit(grad: Array, rescale: Scalar, max_abs: Scalar | None) -> Array:
+    """`rescale * grad`, with no element's magnitude above `max_abs`."""
     grad = grad * cast_like(grad, rescale)
     if max_abs is None:
         return grad
@@ -28,7 +28,7 @@ def rescale_and_limit(grad: Array, rescale: Scalar, max_abs: Scalar | None) -> A
 
 
 def shrink_factor(norm: Array, limit: Scalar) -> Array:
-    """What brings `norm` down to `limit`; 1 if it is already there."""
+    """The factor that brings `norm` down to `limit`, or 1 if it is within the limit."""
     limit = cast_like(norm, limit)
     return jnp.where(norm <= limit, 1, limit / jnp.where(norm == 0, 1, norm))
 
@@ -40,55 +40,44 @@ def root(sum_of_squares: Array) -> Array:
 
 
 def square(x: Array) -> Array:
+    """`abs(x)**2`, which is real also for a complex `x`."""
     return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
 
 
-def add_decay(x: Array, weight: Array, decay: Scalar | None) -> Array:
-    return x if decay is None else x + cast_like(x, decay) * weight
+def add_decay(x: Array, weight_decay: Scalar | None, weight: Array) -> Array:
+    """`x + weight_decay * weight`. A decay of None adds nothing, and does not read the weight."""
+    return x if weight_decay is None else x + cast_like(x, weight_decay) * weight
 
 
-def decay_by_rate(x: Array, weight: Array, rate: Scalar, decay: Scalar | None) -> Array:
-    """Decoupled decay: `x - rate * decay * weight`."""
-    return x if decay is None else add_decay(x, weight, -cast_like(x, rate) * cast_like(x, decay))
-
-
-def scaled_step(direction: Array, ratio: Scalar, rate: Scalar) -> Array:
-    return cast_like(direction, -rate) * cast_like(direction, ratio) * direction
+def decoupled_decay(x: Array, rate: Scalar, weight_decay: Scalar | None, weight: Array) -> Array:
+    """`x - rate * weight_decay * weight`."""
+    if weight_decay is None:
+        return x
+    return add_decay(x, -cast_like(x, rate) * cast_like(x, weight_decay), weight)
 
 
 class TrustLimits(NamedTuple):
+    """The options that can make a trust ratio differ from the plain quotient of two norms."""
+
     weight_norm_bounds: Bounds = (None, None)
     ratio_bounds: Bounds = (None, None)
-    active: Array | None = None
+    adapts: Array | None = None  # False on a step whose ratios are all 1. None is always true.
 
-    def while_decaying(self, decay: Scalar | None) -> "TrustLimits":
-        return self if decay is None else self._replace(active=jnp.asarray(decay) != 0)
-
-    def ratio(self, weight_norm: Array, direction_norm: Array) -> Array:
-        """1 where a norm is 0 or `active` is false, whatever the bounds. A NaN norm gives NaN."""
-        weight_norm = jnp.clip(weight_norm, *cast_like(weight_norm, self.weight_norm_bounds))
-        undefined = (weight_norm == 0) | (direction_norm == 0)
-        if self.active is not None:
-            undefined |= ~self.active
-        ratio = weight_norm / jnp.where(undefined, 1, direction_norm)
-        return jnp.where(undefined, 1, jnp.clip(ratio, *cast_like(ratio, self.ratio_bounds)))
+    def only_while_decaying(self, weight_decay: Scalar | None) -> "TrustLimits":
+        """For `always_adapt=False`: the ratio is 1 on a step whose decay is zero."""
+        if weight_decay is None:
+            return self
+        return self._replace(adapts=jnp.asarray(weight_decay) != 0)
 
 
-def to_fp16(x: Scalar) -> Array:
-    return round_nearest(jnp.asarray(x), jnp.float16)
+def trust_ratio(weight_norm: Array, direction_norm: Array, limits: TrustLimits) -> Array:
+    """`weight_norm / direction_norm` within the limits, or 1 if either norm is 0.
 
-
-def fp16_multiply_add(a: Array, b: Array, c: Array) -> Array:
-    """`a * b + c` for float16 values, rounded once.
-
-    The product is exact in float32, but the sum may be rounded onto a float16 tie that it did
-    not lie on. Moving an inexact, even sum one float32 step towards the truth prevents that.
+    That 1 ignores the bounds on the ratio. A norm that is NaN gives NaN.
     """
-    product = a * b
-    total = product + c
-    c_part = total - product
-    error = lax.stop_gradient((product - (total - c_part)) + (c - c_part))
-    fixed = lax.stop_gradient(total)
-    is_even = lax.bitcast_convert_type(fixed, jnp.uint32) & 1 == 0
-    nudge = jnp.nextafter(fixed, jnp.copysign(jnp.inf, error)) - fixed
-    return to_fp16(jnp.where(is_even & (abs(error) > 0), total + nudge, total))
+    weight_norm = jnp.clip(weight_norm, *cast_like(weight_norm, limits.weight_norm_bounds))
+    is_one = (weight_norm == 0) | (direction_norm == 0)
+    if limits.adapts is not None:
+        is_one |= ~limits.adapts
+    ratio = weight_norm / jnp.where(is_one, 1, direction_norm)
+    return jnp.where(is_one, 1, jnp.clip(ratio, *cast_like(ratio, limits.ratio_bounds)))

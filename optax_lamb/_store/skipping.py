@@ -4,37 +4,43 @@ import contextlib
 import weakref
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-NO_STEP = -0.0  # Adding it keeps every bit of a parameter; 0.0 would lose the sign of a zero.
+from optax_lamb._tree import Tree
+
+NO_STEP = -0.0  # Adding it keeps every bit of a parameter. Adding 0.0 would turn -0.0 into 0.0.
 
 
-def old_if_skipped(skip: Array | None, old: Any, new: Any) -> Any:
+def old_if_skipped(skip: Array | None, old: Array | float, new: Array) -> Array:
+    """`skip` is true on a skipped step, or None where no step is ever skipped."""
     return new if skip is None else jnp.where(skip, old, new)
 
 
 class Skip:
-    """What `with_loss_scaling` tells this package's transforms inside it.
+    """Lets `with_loss_scaling` tell this package's transforms inside it that a step is skipped.
 
-    Choosing between the old and the new state after the step keeps both in memory. A transform
-    can instead choose as it writes each array, in place, and report those arrays as `done`. The
-    wrapper chooses for whatever is not reported, so a transform that ignores this is still right.
+    The wrapper could choose between the old and the new state after the step, but that keeps both
+    in memory. A transform can instead choose as it writes each array, in place, and report those
+    arrays as handled. The wrapper chooses for the rest, so a transform that ignores this is right.
 
-    It is no extra argument of `update`, because a line search hands those to the user's function.
+    It travels in a context variable. An extra argument of `update` would reach a line search, which
+    hands it on to the user's loss function.
     """
 
-    def __init__(self, flag: Array | None, state: Any = None) -> None:
+    def __init__(self, flag: Array | None, state: Tree = None) -> None:
         self.flag = flag
-        self._state = {id(leaf) for leaf in jax.tree.leaves(state)}
-        # Weak, or the tracers of a `lax.cond` within would outlive it.
-        self._done: Any = weakref.WeakValueDictionary()
+        self._array_ids = _array_ids(state)
+        # By the ids of the old and the new array. The references are weak, or the tracers of a
+        # `lax.cond` inside the wrapper would outlive it.
+        self._handled: weakref.WeakValueDictionary[tuple[int, int], Array]
+        self._handled = weakref.WeakValueDictionary()
 
     @contextlib.contextmanager
     def offered(self) -> Iterator[None]:
+        """Within this block, the transforms that are given a part of the state can find it."""
         token = _OFFERED.set(self)
         try:
             yield
@@ -42,24 +48,29 @@ class Skip:
             _OFFERED.reset(token)
 
     @classmethod
-    def of(cls, state: Any) -> "Skip":
-        """The offer to the transform that has this state, or a skip that never happens.
+    def offered_to(cls, state: Tree) -> "Skip":
+        """The skip for the transform that has this state, or else one that never happens.
 
-        Behind a `jit` of its own, the state holds other arrays. That trace may be cached, so it
-        must not use this step's flag.
+        A transform behind a `jit` of its own gets none, because its state holds other arrays there.
+        That is as it must be: the trace may be cached, so it cannot use this step's flag.
         """
         skip = _OFFERED.get()
-        return skip if skip and skip._state & cls(None, state)._state else cls(None)
+        return skip if skip and skip._array_ids & _array_ids(state) else cls(None)
 
-    def done(self, old: Any, new: Any) -> None:
-        """Reports that on a skipped step each leaf of `new` equals that of `old`."""
+    def report_handled(self, old: Tree, new: Tree) -> None:
+        """Promises that on a skipped step, each leaf of `new` equals that of `old`."""
         for before, after in zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True):
             if after is not before:
-                self._done[id(before), id(after)] = after
+                self._handled[id(before), id(after)] = after
 
-    def select(self, old: Any, new: Any) -> Any:
-        is_done = (id(old), id(new)) in self._done or new is old
-        return new if is_done else old_if_skipped(self.flag, old, new)
+    def select(self, old: Array | float, new: Array) -> Array:
+        """`old` on a skipped step and `new` otherwise, unless a transform has seen to that."""
+        is_handled = (id(old), id(new)) in self._handled or new is old
+        return new if is_handled else old_if_skipped(self.flag, old, new)
+
+
+def _array_ids(state: Tree) -> set[int]:
+    return {id(leaf) for leaf in jax.tree.leaves(state)}
 
 
 _OFFERED: ContextVar[Skip | None] = ContextVar("skip", default=None)

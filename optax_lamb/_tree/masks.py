@@ -34,9 +34,10 @@ def exclude_by_name(*patterns: str) -> Callable[[Tree], Tree]:
         tree = Params(params, allow_quantized=True)
         kept = {k: not any(_matches(p, path) for p in compiled) for k, path in tree.paths.items()}
         missed = [path for name, path in tree.paths.items() if kept[name]]
-        # Under optax.partition, the leaves of the other groups are absent but still have paths.
-        used = any(_matches(p, path) for p in compiled for path, _ in with_paths(params))
-        if not _warn_of_near_misses(compiled, missed) and compiled and missed and not used:
+        has_warned = _warn_of_near_misses(compiled, missed)
+        # A match in another group of `optax.partition` counts: absent leaves still have paths.
+        matches_any = any(_matches(p, path) for p in compiled for path, _ in with_paths(params))
+        if compiled and missed and not matches_any and not has_warned:
             warnings.warn(
                 f"`exclude_by_name` excludes nothing: none of {patterns} matches a leaf. Write "
                 f"patterns for these: {_listed(missed)}.",
@@ -52,13 +53,14 @@ def _matches(pattern: re.Pattern[str], path: Path) -> bool:
 
 
 def _warn_of_near_misses(patterns: Sequence[re.Pattern[str]], missed: Sequence[Path]) -> bool:
+    """Warns if a pattern would match a path but for case or underscores, and says if it did."""
     warned = False
     for pattern in patterns:
         loose = re.compile(pattern.pattern, pattern.flags | re.IGNORECASE)
-        with contextlib.suppress(re.error):  # An underscore may be part of the syntax.
+        with contextlib.suppress(re.error):  # Without its underscores, "_+" is no valid pattern.
             loose = re.compile(re.sub(r"\\?_", "", pattern.pattern) or "_", loose.flags)
-        bare = (tuple(key.replace("_", "") for key in path) for path in missed)
-        if near := [path for path, x in zip(missed, bare, strict=True) if _matches(loose, x)]:
+        near = [path for path in missed if _matches(loose, tuple(x.replace("_", "") for x in path))]
+        if near:
             warned = True
             warnings.warn(
                 f"`exclude_by_name` pattern {pattern.pattern!r} misses {_listed(near)} only by "

@@ -9,29 +9,35 @@ import optax
 
 from optax_lamb._tree import boxes
 
-Tree = Any
-Path = tuple[str, ...]
+Tree = Any  # Any pytree: parameters, gradients, a mask or an optimizer's state.
+Path = tuple[str, ...]  # The keys from the root of a tree to one of its nodes.
 
 
-def is_absent(x: Any) -> bool:
+def is_absent(x: object) -> bool:
+    """Whether `x` stands where a leaf was left out, by the user or by `optax.masked`."""
     return x is None or isinstance(x, optax.MaskedNode)
 
 
-def with_paths(tree: Tree, is_whole: Callable[[Any], bool] = is_absent) -> list[tuple[Path, Any]]:
-    """Every leaf with its path, absent leaves (None and `optax.MaskedNode`) included.
+def with_paths(tree: Tree, is_leaf: Callable[[Any], bool] = is_absent) -> list[tuple[Path, Any]]:
+    """Every leaf with its path, absent leaves included.
 
-    Flax boxes parameters in `init` but not always in `update`. A box is a node whose only child is
-    `.value`, so leaving that key out gives one path both times.
+    Flax wraps parameters in boxes for `init` but not always for `update`. A box is a node whose
+    only child is `.value`, so leaving that key out gives the same path both times.
     """
-    pairs = jax.tree.leaves_with_path(tree, is_leaf=lambda x: is_absent(x) or is_whole(x))
-    below = collections.Counter(path[:depth] for path, _ in pairs for depth in range(len(path)))
-    box = (jax.tree_util.GetAttrKey("value"),)
+    pairs = jax.tree.leaves_with_path(tree, is_leaf=lambda x: is_absent(x) or is_leaf(x))
+    leaves_below = collections.Counter(path[:n] for path, _ in pairs for n in range(len(path)))
 
-    def keys(path: Any) -> Path:
-        path = path[:-1] if path[-1:] == box and below[path[:-1]] == 1 else path
+    def keys(path: jax.tree_util.KeyPath) -> Path:
+        if path[-1:] == (jax.tree_util.GetAttrKey("value"),) and leaves_below[path[:-1]] == 1:
+            path = path[:-1]
         return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
     return [(keys(path), boxes.read(leaf)) for path, leaf in pairs]
+
+
+def prefixes(path: Path) -> list[Path]:
+    """The paths of the root and of every node on the way to `path`, and `path` itself."""
+    return [path[:depth] for depth in range(len(path) + 1)]
 
 
 def name_of(path: Path) -> str:
@@ -40,8 +46,10 @@ def name_of(path: Path) -> str:
 
 
 def distinct_names(paths: Sequence[Path]) -> dict[Path, str]:
-    """Keys that are empty, or begin or end with a slash, can spell two paths alike. Names are
-    saved, so only the later of those changes.
+    """A name for each path, of which no two are equal.
+
+    `name_of` spells two paths alike if a key is empty, or begins or ends with a slash. Names are
+    saved in states, so the first such path keeps its name, and the later ones get a suffix.
     """
     names: dict[str, Path] = {}
     for path in sorted(paths):

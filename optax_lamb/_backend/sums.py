@@ -1,0 +1,83 @@
+"""The pieces that both tuned orders use to sum squares in the first pass.
+
+They sum in two stages. The first shrinks each leaf to *partial sums*, in the same loop that
+computes the squares, and differs by platform. The second adds those up. Both passes compute the
+optimizer's direction, because that is cheaper than storing it, so XLA must be kept from sharing it.
+"""
+
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from optax_lamb._backend.fusion import opaque
+from optax_lamb._backend.task import Task
+from optax_lamb._math.formulas import square
+from optax_lamb._math.rounding import widen
+from optax_lamb._tree import Layout, Leaf, is_half
+
+SMALL = 4096  # Up to this many elements, launching a kernel costs more than running it.
+_WINDOW = 32  # The CPU adds up to this many elements of each summed axis in one running sum.
+
+
+def is_small(x: Array, limit: int = SMALL) -> bool:
+    size = math.prod(np.shape(x))
+    return isinstance(size, int) and size <= limit  # Under `jax.export`, it may be symbolic.
+
+
+def at_most(length: int, most: int) -> int:
+    """`min(length, most)`, where a symbolic length counts as long."""
+    return min(length, most) if isinstance(length, int) else most
+
+
+def long_sum(x: Array, axes: Sequence[int]) -> Array:
+    """An accurate sum over any axes, which it keeps with a length of 1.
+
+    XLA sums one long axis as a tree of short running sums. But over several axes at once, the CPU
+    puts a window of each into the same running sum, which then grows long and loses accuracy. So we
+    sum only a few axes at a time, with a barrier that keeps XLA from merging those sums again.
+    """
+    together: list[int] = []
+    for axis in sorted(axes, reverse=True):
+        if math.prod(at_most(x.shape[a], _WINDOW) for a in (*together, axis)) > _WINDOW**2:
+            x, together = opaque(x.sum(together, keepdims=True)), []
+        together.append(axis)
+    return x.sum(together, keepdims=True)
+
+
+def depending_on(one: Array, leaf: Leaf) -> Leaf:
+    """The same leaf, multiplied by `one`: a 1 that XLA cannot see through.
+
+    All work on the leaf then has `one` as an input, so it must wait for whatever computes that.
+    """
+    field, x = ("value", widen(leaf.value)) if leaf.grad is None else ("grad", widen(leaf.grad))
+    return leaf.replace(**{field: x * one.astype(x.dtype)})
+
+
+def squares(task: Task, leaf: Leaf, share_master: bool = False) -> list[Array]:
+    """The squares that the first pass sums.
+
+    If both passes used one decoded master, XLA would store it in between. So unless the caller has
+    room for that, the first pass decodes its own, from arrays that XLA cannot recognise.
+    """
+    if is_half(leaf.value) and not share_master:
+        leaf = leaf.replace(**opaque({"value": leaf.value, "residual": leaf.residual}))
+    return [square(x) for x in task.norm_operands(leaf)]
+
+
+def measures_of(task: Task, partial_sums: Sequence[Sequence[Array]], layout: Layout) -> Array:
+    """The second stage, for several leaves together. The result has shape `(leaves, *layers)`."""
+    axes, names = [axis + 1 for axis in layout.summed_axes], layout.axis_names
+    totals = [long_sum(jnp.stack(x), axes).squeeze(axes) for x in zip(*partial_sums, strict=True)]
+    return task.measure(*(lax.psum(totals, names) if names else totals))
+
+
+def between_passes(measures: Array, leaves: list[Leaf]) -> tuple[Array, list[Leaf]]:
+    """Hides from XLA that the second pass reads the same buffers as the first.
+
+    It would otherwise notice that both compute the same direction from them, and store it.
+    """
+    measures, buffers = opaque((measures, [leaf.buffers for leaf in leaves]))
+    return measures, [leaf.replace(buffers=x) for leaf, x in zip(leaves, buffers, strict=True)]

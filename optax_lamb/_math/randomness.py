@@ -1,0 +1,77 @@
+"""Random bits that depend only on the key, the step, the leaf and the position in the leaf.
+
+A step has one *seed*, and each array that is rounded at random has a constant *salt*. Together
+they start a hash of the positions, so a resumed run repeats itself, on any mesh.
+"""
+
+import functools
+import math
+import zlib
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+Key = int | Array  # An integer, a PRNG key, or the raw data of one.
+
+
+def step_seed(key: Key, step: Array) -> Array:
+    """The uint32 seed of a step."""
+    words: Array | np.ndarray
+    if isinstance(key, int):
+        words = np.array(divmod(key % 2**64, 2**32), np.uint32)
+    elif jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        words = jax.random.key_data(key)
+    else:  # A raw key, or the array that `optax.inject_hyperparams` makes of an integer.
+        words = jnp.ravel(key).astype(jnp.uint32)
+    # A leading word of zero changes nothing, so 7 and `jax.random.key(7)` give the same seed.
+    seed = functools.reduce(lambda seed, word: _mix(seed ^ word), words, jnp.uint32(0))
+    return _mix(seed + step.astype(jnp.uint32))
+
+
+def salt(leaf_name: str, purpose: str) -> np.uint32:
+    """The salt for one array of one leaf. `purpose` names the array, as "mu" does."""
+    return np.uint32(zlib.crc32(f"{purpose}:{leaf_name}".encode()))
+
+
+def random_bits(seed: Array, shape: tuple[int, ...]) -> Array:
+    """A uint32 for each position. At any one position, no two seeds give the same bits.
+
+    The positions are numbered consecutively from a start that the seed picks, and each number is
+    hashed. That fuses into the loop that uses it, in about ten integer operations, where
+    `jax.random.bits` runs twenty rounds of Threefry.
+    """
+    counter = seed
+    # Every operation must depend on the seed. XLA would lift one that does not out of a training
+    # loop, and keep its result in memory.
+    for axis, size in enumerate(shape):
+        index = lax.broadcasted_iota(jnp.uint32, shape, axis)
+        if _outnumbers_uint32([size]):
+            # `index` wraps around on this axis. A float index is coarse but does not wrap, so it
+            # tells apart the positions that share an `index`.
+            coarse_index = lax.broadcasted_iota(jnp.float32, shape, axis).view(jnp.uint32)
+            counter = _mix(_mix(counter + coarse_index) + index)
+        elif _outnumbers_uint32(shape[axis:]):
+            # Too many positions to number in a row, so each slice gets a random start of its own.
+            counter = _mix(counter + index)
+        elif axis == 0:
+            # No factor here: arithmetic on the seed alone would cost a GPU another kernel.
+            counter = counter + index
+        else:
+            # The factor is odd, because an even one would shift the seed's top bits out.
+            counter = counter * (jnp.asarray(size, jnp.uint32) | 1) + index
+    return _mix(counter)
+
+
+def _outnumbers_uint32(sizes: Sequence[int]) -> bool:
+    """Whether `random_bits` cannot number the positions along these axes in 32 bits."""
+    return math.prod(x | 1 for x in sizes if not jax.export.is_symbolic_dim(x)) > 2**32
+
+
+def _mix(x: Array) -> Array:
+    """A bijection on uint32 in which every input bit affects every output bit (lowbias32)."""
+    x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
+    x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
+    return x ^ (x >> 16)

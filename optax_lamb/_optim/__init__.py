@@ -1,1 +1,0 @@
-"""The rules, their driver, the wrappers and the readers of states."""

@@ -1,0 +1,1 @@
+"""One file for each optimizer: its rule, and the public function that checks its options."""

@@ -1,0 +1,160 @@
+"""Adam's moments and direction, which LAMB and AdamW build on."""
+
+import warnings
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import DTypeLike
+
+from optax_lamb._engine import BufferPart, NoMasterState, Rule, Values, drive
+from optax_lamb._math.formulas import Scalar, square
+from optax_lamb._math.randomness import Key
+from optax_lamb._store import WIDE, registry
+from optax_lamb._store.buffer_codec import USE_BFLOAT16
+from optax_lamb._tree import Params, Record, Tree, checks, is_complex, is_half
+
+
+class Adam(Record):
+    """The formula in the docstring of `scale_by_adam`, with the scalars of one step."""
+
+    b1: Scalar
+    b2: Scalar
+    eps: Scalar
+    eps_root: Scalar
+    # These two are worked out before the betas become float32, which would cost them digits.
+    one_minus_b1: Scalar
+    one_minus_b2: Scalar
+    mu_correction: Scalar  # 1 / (1 - b1**t)
+    nu_correction: Scalar  # 1 / (1 - b2**t)
+
+    def new_moments(self, mu: Array, nu: Array, grad: Array) -> tuple[Array, Array]:
+        mu = self.b1 * mu + self.one_minus_b1 * grad
+        nu = self.b2 * nu + self.one_minus_b2 * square(grad).astype(nu.dtype)
+        return mu, nu
+
+    def direction(self, mu: Array, nu: Array) -> Array:
+        scale = jnp.sqrt(nu * self.nu_correction + self.eps_root) + self.eps
+        return mu * self.mu_correction / scale
+
+
+class AdamRule(Rule):
+    adam: Adam
+
+    def new_buffers(self, x: Values) -> tuple[Array, Array]:
+        mu, nu = x.buffers
+        return self.adam.new_moments(mu, nu, x.grad)
+
+    def step(self, x: Values, ratio: Scalar) -> Array:
+        mu, nu = x.buffers
+        return self.adam.direction(mu, nu)
+
+
+class AdamOptions:
+    """The options that `lamb`, `adamw` and `scale_by_adam` share, checked."""
+
+    def __init__(
+        self,
+        b1: Scalar,
+        b2: Scalar,
+        eps: Scalar,
+        eps_root: Scalar,
+        bias_correction: bool = True,
+        grad_averaging: bool = True,
+    ) -> None:
+        self.b1, self.b2, self.eps, self.eps_root = map(checks.as_scalar, (b1, b2, eps, eps_root))
+        checks.beta("b1", self.b1)
+        checks.beta("b2", self.b2)
+        checks.non_negative("eps", self.eps)
+        checks.non_negative("eps_root", self.eps_root)
+        self._bias_correction, self._grad_averaging = bool(bias_correction), bool(grad_averaging)
+
+    def at(self, count: Array) -> Adam:
+        """The scalars of the step that follows `count` others."""
+        t = optax.safe_increment(count).astype(float)
+        mu_correction, nu_correction = (
+            1 / (1 - jnp.asarray(beta, float) ** t) if self._bias_correction else 1.0
+            for beta in (self.b1, self.b2)
+        )
+        one_minus_b1 = 1 - self.b1 if self._grad_averaging else 1.0
+        options = self.b1, self.b2, self.eps, self.eps_root
+        return Adam(*options, one_minus_b1, 1 - self.b2, mu_correction, nu_correction)
+
+    def moments(self, moment_dtype: DTypeLike | None, key: Key) -> BufferPart:
+        """The part that stores the moments as the user asks."""
+        reason = " In float16 the second moment underflows."
+        codec = registry.buffer_codec("moment_dtype", moment_dtype, "moments", reason) or WIDE
+        codec.check_betas(self.b1, self.b2, self._grad_averaging)
+        if codec.state_class is None:
+            return BufferPart(optax.ScaleByAdamState, codec, checks.key(key), seeds_from_one=True)
+
+        def refuse_complex(name: str, param: Array) -> None:
+            if is_complex(param):
+                raise TypeError(
+                    f"Leaf '{name}' is complex, and has no {codec.option} moments. {USE_BFLOAT16}"
+                )
+
+        return BufferPart(codec.state_class, codec, checks.key(key), refuse_complex)
+
+
+def without_a_rate(
+    tx: optax.GradientTransformationExtraArgs,
+) -> optax.GradientTransformationExtraArgs:
+    """Makes an optimizer with `learning_rate=None` warn if it meets half-precision leaves."""
+
+    def init(params: Tree) -> Tree:
+        if any(map(is_half, Params(params).floats.values())):
+            warnings.warn(
+                "With `learning_rate=None`, the steps of half-precision leaves never reach their "
+                "masters. Put the whole chain inside `with_master_weights`.",
+                stacklevel=2,
+            )
+        return tx.init(params)
+
+    return tx._replace(init=init)
+
+
+def scale_by_adam(
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-6,
+    eps_root: Scalar = 0.0,
+    *,
+    bias_correction: bool = True,
+    grad_averaging: bool = True,
+    moment_dtype: DTypeLike | None = None,
+    key: Key = 0,
+) -> optax.GradientTransformationExtraArgs:
+    """Adam's direction, computed and returned in at least float32. At step `t`, from 1:
+
+        mu = b1 * mu + (1 - b1) * grad
+        nu = b2 * nu + (1 - b2) * abs(grad)**2
+        direction = (mu / (1 - b1**t)) / (sqrt(nu / (1 - b2**t) + eps_root) + eps)
+
+    The arguments are those of `lamb`. The state is an `optax.ScaleByAdamState` or a
+    `PackedAdamState`. A leaf with no gradient, or that is not floating point, gets the direction
+    None, which `with_master_weights` turns into no change.
+
+    >>> tx = optax_lamb.scale_by_adam()
+    >>> grad = jnp.array([300], jnp.float16)
+    >>> direction, state = tx.update(grad, tx.init(grad))
+    >>> round(direction.item(), 3)
+    1.0
+    """
+    adam = AdamOptions(b1, b2, eps, eps_root, bias_correction, grad_averaging)
+    moments = adam.moments(moment_dtype, key)
+    tx = drive(lambda count: AdamRule(adam.at(count)), NoMasterState(), moments)
+
+    def update(updates: Tree, state: Tree, params: Tree = None, **_: object) -> tuple[Tree, Tree]:
+        if params is None:  # As in Optax, they are optional here.
+            params = _stand_in_params(checks.state(state, moments.state_class)[1])
+        return tx.update(updates, state, params)
+
+    return tx._replace(update=update)
+
+
+def _stand_in_params(moments: Tree) -> Tree:
+    """Parameters for a rule that needs only their shapes and the dtype of their arithmetic."""
+    tree = Params(moments, allow_quantized=True)
+    narrow = {k: x for k, x in tree.leaves.items() if k not in tree.floats}
+    return tree.unflatten(tree.floats | optax.tree.cast(narrow, jnp.float32))

@@ -1,0 +1,255 @@
+"""Carrying a run over to another optimizer's state, one array at a time."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.typing import DTypeLike
+
+from optax_lamb._engine import MasterWeightsState, TrustRatioState
+from optax_lamb._math.rounding import narrow, widen
+from optax_lamb._optimizers.sgd import MomentumSgdState
+from optax_lamb._state import settings
+from optax_lamb._state.entries import Entry, describe, describe_moments_apart, find_parts
+from optax_lamb._state.masters import StoredWeight, half_weights, moved_along, store_weight
+from optax_lamb._state.matching import WRONG_TX, match
+from optax_lamb._state.readers import logged_ratios
+from optax_lamb._state.recoding import recode
+from optax_lamb._state.roles import INJECTED, Role
+from optax_lamb._state.sgd_trace import adopt_optax_traces, factor_for_trace
+from optax_lamb._store import MasterCodec
+from optax_lamb._tree import Params, Path, Tree, boxes, checks, dtype_of, empty_variables, is_half
+from optax_lamb._tree.paths import name_of, with_paths
+from optax_lamb._tree.placement import on_device, placed_like
+from optax_lamb._wrappers.loss_scaling import ScaleBounds
+
+
+def convert_state(
+    state: Tree,
+    params: Tree,
+    tx: optax.GradientTransformation,
+    *,
+    param_dtype: DTypeLike | None = None,
+) -> tuple[Tree, Tree]:
+    """Carries a run over to the optimizer `tx`, and returns the new `(params, state)`.
+
+    Whatever the old optimizer had learned arrives: counts, moments, masters and the wrappers'
+    states, with their shardings, rounded to nearest if `tx` stores fewer bits. Anything that `tx`
+    has no place for is an error, and so is a moment that `state` lacks. A wrapper that only `tx`
+    has starts afresh, and so does a master, with `dither` if `tx` has it. There is a warning if a
+    schedule must start again, if a setting in the state overrules that of `tx`, or if the loss
+    scale moves.
+
+    A state does not record its other options, so give `tx` the same betas and rates as before.
+
+    Args:
+        state: That of one of our optimizers in any storage, or of Optax's, inside any wrappers.
+        params: The parameters that go with `state`. Do not cast them first.
+        tx: The new optimizer. One of Optax's converts to itself, or to ours with the same rule.
+        param_dtype: float32, bfloat16 or float16. The half-precision leaves move to it, with all
+            the bits of their masters that it and `tx` can keep.
+
+    >>> params = grads = jnp.ones(2, jnp.bfloat16)
+    >>> old = optax.lamb(1e-3)
+    >>> _, state = old.update(grads, old.init(params), params)
+    >>> params, state = optax_lamb.convert_state(state, params, optax_lamb.lamb(1e-3))
+    >>> int(optax.tree.get(state, "count")), optax.tree.get(state, "mu").dtype.name
+    (1, 'float32')
+    """
+    if not hasattr(tx, "init"):
+        raise TypeError(f"`tx` must be the new optimizer itself; got a {type(tx).__name__}.")
+    conversion = _Conversion(state, params, tx, checks.dtype("param_dtype", param_dtype))
+    weights = conversion.carry_masters()
+    conversion.carry_arrays(weights)
+    return conversion.result(weights)
+
+
+class _Conversion:
+    """Plans a conversion when it is made, and then fills in the new state's arrays.
+
+    Attributes:
+        old: The entries of the old state.
+        new: The entries of the new state, with shapes in place of values.
+        pairs: For the index of a new entry, that of the old one which fills it.
+        arrays: The arrays of the new state so far, by their index in `new`.
+    """
+
+    def __init__(
+        self, state: Tree, params: Tree, tx: optax.GradientTransformation, dtype: np.dtype | None
+    ) -> None:
+        self.state, self.params, self.tx, self.param_dtype = state, params, tx, dtype
+        self.tree, self.half = Params(params, allow_quantized=True), half_weights(state, params)
+        if dtype not in (None, jnp.float32) and not self.half:
+            warnings.warn(
+                "`param_dtype` moves half-precision leaves, and `params` has none. Cast them, "
+                "convert, and then give the float32 weights to `set_master_params`.",
+                stacklevel=3,
+            )
+        floats = {name: on_device(x) for name, x in self.tree.floats.items()}
+        self.target, self.new = self._describe_new_state(floats)
+        old = describe_moments_apart(state, params)
+        self.old, self.optax_traces = adopt_optax_traces(old, self.new, state)
+        self.pairs = match(self.old, self.new, set(self.tree.paths.values()))
+        self.arrays = self._arrays_from_init(floats)
+
+    def carry_masters(self) -> dict[Path, StoredWeight]:
+        """Fills in the residuals. Returns each half-precision leaf as it is stored from now on."""
+        places = {x.path: at for at, x in enumerate(self.new) if x.role is Role.RESIDUAL}
+        self._check_places_of_masters(places)
+        # For each leaf, the first array of the old state that has its path and its shape.
+        neighbours = {(x.path, np.shape(x.value)): x.value for x in reversed(self.old)}
+        weights = {}
+        for path, old in self.half.items():
+            weights[path] = new = self._stored_anew(path, old, places.get(path))
+            if new.residual is not None:  # It is placed where the rest of its leaf's state was.
+                model = neighbours.get((path, np.shape(new.param)), old.param)
+                self.arrays[places[path]] = placed_like(new.residual, model)
+                weights[path] = new._replace(residual=self.arrays[places[path]])
+        return weights
+
+    def carry_arrays(self, weights: dict[Path, StoredWeight]) -> None:
+        """Fills in all the other arrays."""
+        for at, entry in enumerate(self.new):
+            if entry.holds_both_moments and entry.field == "nu":
+                continue  # It has gone into one array with `mu`.
+            if at in self.pairs:
+                array = self._converted(at)
+                if entry.role is Role.SETTING:
+                    settings.warn_if_overruled(entry, array, self.arrays[at], self.new)
+                self.arrays[at] = array
+            elif entry.role is Role.COUNT:
+                settings.warn_if_schedule_restarts(entry)
+
+            if entry.role is Role.COPY and entry.path in weights:
+                self._move_copy(at, weights[entry.path])
+            elif (entry.kind, entry.field) == (TrustRatioState, "leaf_ids"):
+                self._carry_logged_ratios(at)
+            elif isinstance(entry.options, ScaleBounds) and entry.field == "scale":
+                self.arrays[at] = settings.loss_scale_within(entry.options, self.arrays[at])
+
+    def result(self, weights: dict[Path, StoredWeight]) -> tuple[Tree, Tree]:
+        params = [
+            weights[path].param if (path := self.tree.paths[name]) in weights else leaf
+            for name, leaf in self.tree.leaves.items()
+        ]
+        state = boxes.refilled(self.target, [self.arrays[at] for at in sorted(self.arrays)])
+        return boxes.refilled(self.params, params), _boxed_like(state, self.state)
+
+    def _init(self, floats: dict[str, Array]) -> Tree:
+        """`tx.init` on the parameters, in the dtypes that they will have."""
+        if (dtype := self.param_dtype) is not None:
+            floats = {k: narrow(widen(x), dtype) if is_half(x) else x for k, x in floats.items()}
+        return self.tx.init(self.tree.unflatten(self.tree.leaves | floats))
+
+    def _describe_new_state(self, floats: dict[str, Array]) -> tuple[Tree, list[Entry]]:
+        """The new state as shapes, and its entries, with the options that their parts carry."""
+        options: dict[Path, object] = {}
+
+        def init(floats: dict[str, Array]) -> Tree:
+            state = self._init(floats)  # It loses its options when it leaves the trace.
+            options.update((x.part, x.options) for x in describe(state, self.params))
+            return state
+
+        target = jax.eval_shape(init, floats)
+        entries = describe_moments_apart(target, self.params)
+        return target, [x._replace(options=options[x.part]) for x in entries]
+
+    def _arrays_from_init(self, floats: dict[str, Array]) -> dict[int, Array]:
+        """Those that the old state cannot fill, and the settings, which are only compared."""
+
+        def is_needed(at: int, entry: Entry) -> bool:
+            if entry.role is Role.RESIDUAL:
+                return entry.path in self.half and self._has_only_its_param(self.half[entry.path])
+            return at not in self.pairs or entry.role is Role.SETTING
+
+        @jax.jit  # XLA drops the rest of `init`, so memory never holds a third whole state.
+        def needed(floats: dict[str, Array]) -> dict[int, Array]:
+            entries = enumerate(describe_moments_apart(self._init(floats), self.params))
+            return {at: entry.value for at, entry in entries if is_needed(at, entry)}
+
+        return needed(floats)
+
+    def _new_dtype(self, weight: StoredWeight) -> np.dtype:
+        return dtype_of(weight.param) if self.param_dtype is None else self.param_dtype
+
+    def _has_only_its_param(self, weight: StoredWeight) -> bool:
+        """Whether the parameter holds all that is known of the weight, and stays as it is."""
+        return weight.residual is None and self._new_dtype(weight) == dtype_of(weight.param)
+
+    def _check_places_of_masters(self, places: dict[Path, int]) -> None:
+        for path, at in places.items():
+            if path not in self.half:
+                raise ValueError(
+                    f"`tx` keeps {self.new[at]}, which `params` lacks. Wrap the whole optimizer."
+                )
+        if self.param_dtype == "float32":  # Then each parameter can hold its whole master.
+            return
+        homeless = self.half.keys() - _leaves_with_a_chosen_storage(self.target)
+        for entry in self.old:
+            if entry.role is Role.RESIDUAL and entry.path in homeless:
+                raise ValueError(f"`tx` has no place for the state's {entry}. {WRONG_TX}")
+
+    def _stored_anew(self, path: Path, old: StoredWeight, at: int | None) -> StoredWeight:
+        """One weight in its new dtype and codec. `at` is the index of its new residual, if any."""
+        codec = MasterCodec() if at is None else self.new[at].codec
+        assert isinstance(codec, MasterCodec)
+        if self._has_only_its_param(old):  # It starts as `tx` starts it, which may be with dither.
+            return StoredWeight(old.param, None if at is None else self.arrays[at], codec)
+        dtype = self._new_dtype(old)
+        if old.residual is not None and (dtype, codec) == (dtype_of(old.param), old.codec):
+            return old._replace(
+                residual=jnp.copy(on_device(old.residual))
+            )  # Either may be donated.
+        new = store_weight(name_of(path), old.master(), dtype, codec)
+        return new._replace(param=placed_like(new.param, old.param))
+
+    def _converted(self, at: int) -> Array:
+        entry, source = self.new[at], self.old[self.pairs[at]]
+        if entry.holds_both_moments:  # This is `mu`, and the next entry is `nu`.
+            return recode([source, self.old[self.pairs[at + 1]]], entry)
+        if source.place not in self.optax_traces:
+            return recode([source], entry)
+        count = on_device(self.arrays[self._index_of(entry.part, "count")])
+        factor = factor_for_trace(entry, count, bool(find_parts(self.target, INJECTED)))
+        return recode([source], entry, factor)
+
+    def _index_of(self, part: Path, field: str) -> int:
+        return next(at for at, x in enumerate(self.new) if (x.part, x.field) == (part, field))
+
+    def _move_copy(self, at: int, weight: StoredWeight) -> None:
+        """Keeps a copy of a half-precision weight at its distance from the master."""
+        copy = self.arrays[at]
+        if np.shape(copy) == np.shape(weight.param):
+            # A copy that comes from `init` should be at no distance.
+            origin = self.half[self.new[at].path].master() if at in self.pairs else on_device(copy)
+            self.arrays[at] = placed_like(
+                moved_along(on_device(copy), origin, weight.master()), copy
+            )
+
+    def _carry_logged_ratios(self, at: int) -> None:
+        """Looks up each leaf's last ratio in the old logs, by the `leaf_ids` at this index."""
+        if logs := find_parts(self.state, TrustRatioState):
+            ratios, _ = logged_ratios(jax.tree.map(on_device, logs), self.arrays[at])
+            self.arrays[self._index_of(self.new[at].part, "ratios")] = ratios
+
+
+def _leaves_with_a_chosen_storage(state: Tree) -> set[Path]:
+    """The leaves that one of our optimizers steps. If it keeps no master, the user chose that."""
+    fields = [x.residual for x in find_parts(state, MasterWeightsState)]
+    fields += [x.trace for x in find_parts(state, MomentumSgdState)]
+    pairs = (pair for field in fields for pair in with_paths(field))
+    return {path for path, x in pairs if not isinstance(x, optax.MaskedNode)}
+
+
+def _boxed_like(state: Tree, old: Tree) -> Tree:
+    """`state` in the variables of an `nnx.Optimizer`, if the `old` one was."""
+    classes = {type(x).__name__ for x in jax.tree.leaves(old, is_leaf=boxes.is_variable)}
+    if classes.isdisjoint({"OptArray", "OptVariable"}):
+        return state
+    from flax.nnx.training.optimizer import to_opt_state
+
+    fit = empty_variables.without_sharding_if_empty
+    return to_opt_state(jax.tree.map(fit, state, is_leaf=boxes.is_variable))

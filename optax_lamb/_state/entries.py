@@ -1,0 +1,156 @@
+"""The description of a state: an entry for each of its arrays, however they are nested.
+
+A *part* is one transform's own state, such as an `optax.ScaleByAdamState`. Wrappers put parts
+inside other parts, and `optax.chain` and `optax.partition` put them in tuples and dictionaries.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import optax
+
+from optax_lamb._engine import MasterWeightsState
+from optax_lamb._engine.options import CarriesOptions
+from optax_lamb._state.codecs import MOMENTS, buffer_codec_of, buffer_fields, master_codec_of
+from optax_lamb._state.roles import INNER_FIELDS, Role, is_optax, role_of
+from optax_lamb._store import BufferCodec, MasterCodec
+from optax_lamb._tree import Path, Tree, boxes, dtype_of
+from optax_lamb._tree.paths import is_absent, name_of, with_paths
+
+WRONG_PARAMS = "Pass the parameters that this state was made for."
+_Part = TypeVar("_Part")
+
+
+class Entry(NamedTuple):
+    """One array of a state: where it is, and what it means."""
+
+    value: Any = None  # The array, or only its shape and dtype.
+    kind: type | None = None  # The class of its part. None for an array that lies in no part.
+    field: str = ""
+    path: Path = ()  # Within the field. For a buffer or a residual, that is its parameter's path.
+    groups: Path = ()  # The names on the way to its part, such as the labels of `optax.partition`.
+    part: Path = ()  # The whole way to its part. An array that lies in none is a part of its own.
+    role: Role = Role.LEARNED
+    codec: MasterCodec | BufferCodec | None = None  # None if the array is just what it seems.
+    options: object = None  # Those that its part carries, if it comes straight from `init`.
+
+    @property
+    def name(self) -> tuple[type | None, str, Path]:
+        """What identifies it in another nesting of the same parts."""
+        return self.kind, self.field, self.path
+
+    @property
+    def place(self) -> Path:
+        """The whole way to it."""
+        return (*self.part, self.field, *self.path) if self.kind else self.part
+
+    @property
+    def holds_both_moments(self) -> bool:
+        return isinstance(self.codec, BufferCodec) and self.codec.state_class is not None
+
+    def __str__(self) -> str:
+        text = f"`{self.kind.__name__}.{self.field}`" if self.kind else "an array"
+        text += f" of leaf '{name_of(self.path)}'" if self.path else ""
+        return text + (f" in '{name_of(self.groups)}'" if self.groups else "")
+
+
+def describe(state: Tree, params: Tree) -> list[Entry]:
+    """An entry for every leaf of `state`, in order."""
+    # A field that mirrors the parameters may hold named tuples of theirs, which are no parts.
+    classes_of_params = set(_node_classes(jax.tree.structure(params)))
+    written_by_codecs = {(x.kind, x.name): x for x in buffer_fields()}
+
+    def is_part(x: object) -> bool:
+        is_named_tuple = isinstance(x, tuple) and hasattr(x, "_fields")
+        is_record = is_named_tuple or (dataclasses.is_dataclass(x) and is_optax(type(x)))
+        return is_record and type(x) not in classes_of_params
+
+    def walk(node: Tree, at: Entry) -> Iterator[Entry]:
+        """The entries below `node`, which is the content of the field that `at` describes."""
+        for path, x in with_paths(node, is_part):
+            place = at.place + path
+            if is_part(x):
+                groups = at.groups + tuple(key for key in path if not key.isdigit())
+                options = x.options if isinstance(x, CarriesOptions) else None
+                for field, child in _fields(x):
+                    if field in INNER_FIELDS:
+                        below = Entry(groups=groups, part=(*place, field))
+                    else:
+                        role = role_of(type(x), field)
+                        below = Entry(None, type(x), field, (), groups, place, role, None, options)
+                    yield from walk(child, below)
+            elif not is_absent(x):
+                yield at._replace(value=x, path=path, part=at.part if at.kind else place)
+
+    def with_codec(entry: Entry) -> Entry:
+        if entry.role is Role.RESIDUAL:
+            return entry._replace(codec=master_codec_of(dtype_of(entry.value)))
+        if entry.kind and (field := written_by_codecs.get((entry.kind, entry.field))):
+            return entry._replace(codec=buffer_codec_of(field, dtype_of(entry.value)))
+        return entry
+
+    return [with_codec(entry) for entry in walk(state, Entry())]
+
+
+def describe_moments_apart(state: Tree, params: Tree) -> list[Entry]:
+    """As `describe`, but as if Adam's moments were always in an `optax.ScaleByAdamState`.
+
+    An array that holds both appears twice in a row: as `mu`, and as `nu`.
+    """
+    own_classes = {x.kind for x in buffer_fields() if x.holds_both_moments}
+    found = []
+    for entry in describe(state, params):
+        if entry.kind in own_classes:
+            entry = entry._replace(kind=optax.ScaleByAdamState)
+        fields = MOMENTS if entry.holds_both_moments else [entry.field]
+        found += [entry._replace(field=field) for field in fields]
+    return found
+
+
+def describe_residuals(state: Tree) -> list[Entry]:
+    """The entries of the residuals alone, by the paths of the parameters that they were made for.
+
+    It passes over the empty arrays that `nnx.eval_shape` shows in place of None.
+    """
+    blank = Entry(kind=MasterWeightsState, field="residual", role=Role.RESIDUAL)
+    return [
+        blank._replace(value=x, path=path, codec=master_codec_of(dtype_of(x)))
+        for part in find_parts(state, MasterWeightsState)
+        for path, x in with_paths(part.residual)
+        if not is_absent(x) and x.size
+    ]
+
+
+def find_parts(state: Tree, kind: type[_Part] | tuple[type, ...]) -> list[_Part]:
+    """The outermost parts of this class, with arrays in place of any NNX variables."""
+
+    def is_found(x: object) -> bool:
+        if isinstance(x, Mapping) and "rounding_step" in x:
+            raise TypeError(
+                "`state` has lost its classes, as in `nnx.state(optimizer)` or a checkpoint "
+                "restored with no target. Pass `optimizer.opt_state`, or restore into `tx.init`."
+            )
+        return isinstance(x, kind)
+
+    state = jax.tree.map(boxes.read, state, is_leaf=boxes.is_variable)
+    return [node for node in jax.tree.leaves(state, is_leaf=is_found) if is_found(node)]
+
+
+def require_parts(state: Tree, kind: type[_Part], made_by: str) -> list[_Part]:
+    if found := find_parts(state, kind):
+        return found
+    raise ValueError(f"`state` holds no {kind.__name__}. Pass the state of {made_by}.")
+
+
+def _fields(part: Tree) -> list[tuple[str, Tree]]:
+    children = jax.tree.leaves_with_path(part, is_leaf=lambda x: x is not part)
+    return [(jax.tree_util.keystr(path, simple=True), x) for path, x in children]
+
+
+def _node_classes(treedef: jax.tree_util.PyTreeDef) -> Iterator[type]:
+    if node := treedef.node_data():
+        yield node[0]
+    for child in treedef.children():
+        yield from _node_classes(child)

@@ -1,0 +1,129 @@
+"""Options that have a value for each leaf: masks, `layer_axes` and `axis_name`."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
+from types import UnionType
+from typing import Any
+
+import jax
+import numpy as np
+
+from optax_lamb._tree.dtypes import is_traced
+from optax_lamb._tree.leaf import Layout
+from optax_lamb._tree.params import Params
+from optax_lamb._tree.paths import Path, Tree, name_of, prefixes, with_paths
+from optax_lamb._tree.placement import varying_axes
+
+# A tree like the parameters, a prefix of that tree, or a function of them that returns either.
+PerLeaf = Tree | Callable[[Tree], Tree]
+
+_USERS_LEAVES: ContextVar[dict[Path, object] | None] = ContextVar("users_leaves", default=None)
+
+
+@contextlib.contextmanager
+def showing_masks(tree: Params) -> Iterator[None]:
+    """Within this block, a mask that is a function is called on the leaves of `tree`.
+
+    `with_master_weights` hands its inner optimizer float32 masters, but a mask that picks leaves by
+    their dtype means those of the user. If blocks are nested, the outermost has the user's leaves.
+    """
+    own = {path: tree.leaves[name] for name, path in tree.paths.items()}
+    token = _USERS_LEAVES.set(own | (_USERS_LEAVES.get() or {}))
+    try:
+        yield
+    finally:
+        _USERS_LEAVES.reset(token)
+
+
+def mask(tree: Params, option: PerLeaf, argument: str) -> dict[str, bool]:
+    """True or False for each trainable leaf. None is True everywhere."""
+    values = _value_for_each_leaf(tree, True if option is None else option, argument)
+    for name, value in values.items():
+        if np.ndim(value) != 0 or np.asarray(value) not in (True, False):
+            raise TypeError(
+                f"`{argument}` must hold one True or False for leaf '{name}'; got {value!r}."
+            )
+    return {name: bool(value) for name, value in values.items()}
+
+
+def layouts(tree: Params, layer_axes: PerLeaf, axis_name: PerLeaf) -> dict[str, Layout]:
+    """The layout of each trainable leaf."""
+    axes = _value_for_each_leaf(tree, layer_axes, "layer_axes", tuple_of=int | np.integer)
+    names = _value_for_each_leaf(tree, axis_name, "axis_name", tuple_of=str)
+    is_tracked, found = functools.cache(_is_tracked), {}
+    for leaf, x in tree.floats.items():
+        # A leaf that is known to be replicated along an axis must not be summed over it.
+        split = (n for n in _as_tuple(names[leaf]) if n in varying_axes(x) or not is_tracked(n))
+        layers = _checked_axes(_as_tuple(axes[leaf]), leaf, np.shape(x))
+        found[leaf] = Layout(np.shape(x), layers, tuple(split))
+    return found
+
+
+def _value_for_each_leaf(
+    tree: Params, option: PerLeaf, argument: str, tuple_of: type | UnionType | None = None
+) -> dict[str, Any]:
+    """Spreads an option over the trainable leaves.
+
+    A tuple whose items all have the type `tuple_of` is one value, not a subtree.
+    """
+
+    def is_one_value(x: object) -> bool:
+        return tuple_of is not None and type(x) is tuple and all(isinstance(y, tuple_of) for y in x)
+
+    # A mask that is an Equinox module is callable too, but its leaves are not.
+    if callable(option) and all(map(callable, jax.tree.leaves(option))):
+        option = option(tree.unflatten({name: _users_leaf(tree, name) for name in tree.leaves}))
+    given = dict(with_paths(option, is_one_value)) if tree.paths else {}
+    remedy = "Give it the structure of the parameters or of a prefix of them."
+    known = {x for path in (*tree.paths.values(), *tree.absent) for x in prefixes(path)}
+    for path in given:
+        if path and path not in known and tree.absent.isdisjoint(prefixes(path)):
+            raise ValueError(f"`{argument}` has an extra entry '{name_of(path)}'. {remedy}")
+    values = {}
+    for name in tree.floats:
+        entries = [given[prefix] for prefix in prefixes(tree.paths[name]) if prefix in given]
+        if not entries:
+            raise ValueError(f"`{argument}` has no entry for leaf '{name}'. {remedy}")
+        if is_traced(entries[0]):
+            raise TypeError(
+                f"`{argument}` is traced for leaf '{name}', but must be static. "
+                f"Under optax.inject_hyperparams, add {argument!r} to `static_args`."
+            )
+        values[name] = entries[0]
+    return values
+
+
+def _users_leaf(tree: Params, name: str) -> object:
+    """The leaf as the user holds it, unless a wrapper in between has changed its shape."""
+    own = tree.leaves[name]
+    users: Any = (_USERS_LEAVES.get() or {}).get(tree.paths[name], own)
+    return users if np.shape(users) == np.shape(own) else own
+
+
+def _as_tuple(x: Any) -> tuple[Any, ...]:
+    return () if x is None else x if isinstance(x, tuple) else (x,)
+
+
+def _is_tracked(axis_name: Hashable) -> bool:
+    """Whether JAX records which arrays vary along this axis. Under `pmap` it does not."""
+    try:
+        return axis_name in varying_axes(jax.lax.axis_index(axis_name))
+    except NameError:
+        raise ValueError(
+            f"`axis_name` {axis_name!r} is not an axis of an enclosing shard_map or pmap. "
+            "Under plain jit, leave `axis_name` out."
+        ) from None
+
+
+def _checked_axes(axes: tuple[int, ...], name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The axes, counted from the front and in order."""
+    rank = len(shape)
+    valid = {int(a) % rank for a in axes if np.asarray(a).dtype.kind == "i" and -rank <= a < rank}
+    if len(valid) != len(axes):
+        raise ValueError(
+            f"`layer_axes` gives {axes} for leaf '{name}' of shape {shape}. Give distinct integer "
+            "axes within its rank, or None for a leaf that is one layer."
+        )
+    return tuple(sorted(valid))

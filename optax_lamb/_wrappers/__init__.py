@@ -1,0 +1,1 @@
+"""Transforms that serve any optimizer: master weights, loss scaling and clipping."""

@@ -1,0 +1,186 @@
+"""Dynamic loss scaling."""
+
+import math
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from optax_lamb._backend import norms
+from optax_lamb._engine.options import CarriesOptions
+from optax_lamb._math import formulas
+from optax_lamb._math.formulas import Scalar
+from optax_lamb._math.rounding import narrow, widen
+from optax_lamb._store import NO_STEP, Skip
+from optax_lamb._tree import Params, Tree, checks, is_half, is_trainable
+from optax_lamb._tree.dtypes import is_traced
+from optax_lamb._tree.placement import sharded_like
+
+
+class _LossScaleFields(NamedTuple):
+    scale: Array
+    finite_steps: Array
+    total_skipped: Array
+    consecutive_skipped: Array
+    inner_state: Tree
+
+
+class LossScaleState(_LossScaleFields, CarriesOptions):
+    """The state of `with_loss_scaling`.
+
+    Attributes:
+        scale: float32. What to multiply the next loss by.
+        finite_steps: int32. Finite steps since one was skipped. With a `hysteresis` of 1, it also
+            starts again when the scale grows.
+        total_skipped: int32. Steps skipped in all.
+        consecutive_skipped: int32. Steps skipped since the last finite one.
+        inner_state: The state of the inner optimizer.
+
+    >>> tx = optax_lamb.with_loss_scaling(optax.sgd(0.1))
+    >>> _, state = tx.update(jnp.array([jnp.inf]), tx.init(jnp.ones(1)))
+    >>> int(state.total_skipped), float(state.scale)
+    (1, 16384.0)
+    """
+
+
+class ScaleBounds(NamedTuple):
+    """What `convert_state` must know to fill a `LossScaleState`."""
+
+    lowest: Scalar
+    highest: Scalar
+
+
+def with_loss_scaling(
+    inner: optax.GradientTransformation,
+    *,
+    initial_scale: Scalar = 2.0**15,
+    growth_interval: int | Array | None = 2000,
+    growth_factor: Scalar = 2.0,
+    backoff_factor: Scalar = 0.5,
+    min_scale: Scalar = 1.0,
+    max_scale: Scalar = 2.0**24,
+    axis_name: Hashable = None,
+    hysteresis: int | Array = 1,
+) -> optax.GradientTransformationExtraArgs:
+    """Loss scaling for any optimizer. Multiply the loss by `loss_scale(state)`; then each step:
+
+        grad = float32(grad) / scale
+        if any element is inf or NaN: skip the step, and scale *= backoff_factor
+        else: run `inner`, and after growth_interval such steps in a row, scale *= growth_factor
+
+    A skipped step leaves the parameters and all of the inner state as they were. Make this the
+    outermost wrapper, so that clipping sees unscaled gradients and `optax.MultiSteps` never
+    accumulates a bad one.
+
+    Args:
+        inner: The optimizer. It sees float32 gradients, so an Optax optimizer on half-precision
+            parameters belongs inside `with_master_weights`.
+        initial_scale: The first scale, within the two bounds.
+        growth_interval: A positive integer, or None for a scale that neither grows nor shrinks.
+        growth_factor: Above 1.
+        backoff_factor: Between 0 and 1.
+        min_scale: The least scale.
+        max_scale: The greatest scale.
+        axis_name: The axes of `shard_map` or `pmap` whose shards must agree on skipping.
+        hysteresis: A positive integer. Above 1, a lone bad batch leaves the scale as it is. A
+            skipped step then lowers it only if it is at least the hysteresis-th in a row, or at
+            least that in the run and under `growth_interval` finite steps after another.
+
+    >>> tx = optax_lamb.with_loss_scaling(optax_lamb.momentum_sgd(0.25))
+    >>> params = jnp.ones(1, jnp.float16)
+    >>> state = tx.init(params)
+    >>> scaled_loss = lambda p: p.astype(jnp.float32).sum() * optax_lamb.loss_scale(state)
+    >>> tx.update(jax.grad(scaled_loss)(params), state, params)[0]
+    Array([-0.25], dtype=float16)
+    """
+    inner = optax.with_extra_args_support(inner)
+    _check_scales(min_scale=min_scale, initial_scale=initial_scale, max_scale=max_scale)
+    checks.hyperparameter("growth_factor", growth_factor, "above 1", lambda x: 1 < x < math.inf)
+    checks.hyperparameter("backoff_factor", backoff_factor, "between 0 and 1", lambda x: 0 < x < 1)
+    checks.positive_integer("hysteresis", hysteresis)
+    if growth_interval is None:
+        bounds = ScaleBounds(initial_scale, initial_scale)
+    else:
+        checks.positive_integer("growth_interval", growth_interval, ", or None for a fixed scale")
+        bounds = ScaleBounds(min_scale, max_scale)
+
+    def init(params: Tree) -> LossScaleState:
+        # Separate arrays, because one buffer cannot be donated twice.
+        finite, total, in_a_row = (jnp.zeros((), jnp.int32) for _ in range(3))
+        scale = jnp.array(initial_scale, jnp.float32)
+        return LossScaleState(scale, finite, total, in_a_row, inner.init(params)).carrying(bounds)
+
+    def next_scale(state: LossScaleState, total: Array, in_a_row: Array) -> tuple[Array, Array]:
+        """The new `scale` and `finite_steps`. The two counts of skips include this step."""
+        is_skipped = in_a_row > 0
+        finite_steps = jnp.where(is_skipped, 0, optax.safe_increment(state.finite_steps))
+        factors = growth_factor, backoff_factor, min_scale, max_scale
+        growth, backoff, lowest, highest = formulas.cast_like(state.scale, factors)
+        if growth_interval is None:
+            return jnp.clip(state.scale, lowest, highest), finite_steps
+
+        interval, patience = (jnp.asarray(x, jnp.int32) for x in (growth_interval, hysteresis))
+        # An overflow recurs if some finite steps, but under an interval, have followed the last.
+        recurs = (state.finite_steps > 0) & (state.finite_steps < interval) & (total >= patience)
+        falls = (in_a_row >= patience) | (is_skipped & recurs)
+        # To know that, `finite_steps` must count on when the scale grows. Without hysteresis there
+        # is no need, and it starts again.
+        restarts = (patience == 1) & (finite_steps >= interval)
+        grows = restarts | (~is_skipped & (finite_steps % interval == 0))
+        scale = state.scale * jnp.where(falls, backoff, jnp.where(grows, growth, 1))
+        return jnp.clip(scale, lowest, highest), jnp.where(restarts, 0, finite_steps)
+
+    def update(
+        updates: Tree, state: Tree, params: Tree = None, **extra: object
+    ) -> tuple[Tree, Tree]:
+        checks.state(state, LossScaleState)
+        factor = 1 / state.scale
+        overflows = norms.any_nonzero(_is_not_finite, Params(updates), axis_name, factor)
+        skip = Skip(overflows, state.inner_state)
+        grads = jax.tree.map(lambda g: _unscale(g, factor) if is_trainable(g) else g, updates)
+        with skip.offered():
+            steps, inner_state = inner.update(grads, state.inner_state, params, **extra)
+
+        steps = jax.tree.map(lambda x: skip.select(NO_STEP, x) if is_trainable(x) else x, steps)
+        inner_state = jax.tree.map(_keep_type, state.inner_state, inner_state)
+        inner_state = jax.tree.map(skip.select, state.inner_state, inner_state)
+        total = jnp.where(overflows, optax.safe_increment(state.total_skipped), state.total_skipped)
+        in_a_row = jnp.where(overflows, optax.safe_increment(state.consecutive_skipped), 0)
+        scale, finite_steps = next_scale(state, total, in_a_row)
+        return steps, LossScaleState(scale, finite_steps, total, in_a_row, inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+@jax.jit
+def _unscale(grad: Array, factor: Array) -> Array:
+    return formulas.rescale_and_limit(widen(grad), factor, None)
+
+
+def _is_not_finite(grad: Array, factor: Array) -> Array:
+    """1 for each element that is inf or NaN once it is unscaled, and 0 for the others."""
+    return (~jnp.isfinite(_unscale(grad, factor))).astype(jnp.float32)
+
+
+def _keep_type(old: Array, new: Array) -> Array:
+    """`new` with the dtype and the sharding of `old`.
+
+    The state of an Optax optimizer takes on those of the gradients, which we have widened.
+    """
+    if is_trainable(old):
+        new = sharded_like(new, old)
+    return narrow(new, old.dtype) if is_half(old) and new.dtype != old.dtype else new
+
+
+def _check_scales(**ascending: Scalar) -> None:
+    for name, value in ascending.items():
+        wanted = "from 2**-126 to 2**126"  # So that its inverse is a normal float32 too.
+        checks.hyperparameter(
+            name, value, wanted, lambda x: 2**-126 <= x <= 2**126, refuse_half=True
+        )
+    values = list(ascending.values())
+    if not any(map(is_traced, values)) and values != sorted(values):
+        raise ValueError(f"The scales must satisfy {' <= '.join(ascending)}; got {ascending}.")

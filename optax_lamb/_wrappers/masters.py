@@ -1,0 +1,163 @@
+"""The wrapper that gives master weights to any optimizer."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import DTypeLike
+
+from optax_lamb._engine import MasterPart, MasterWeightsState, Rule, Values, step_leaves
+from optax_lamb._engine.driver import required_params
+from optax_lamb._engine.masters import MasterOptions
+from optax_lamb._engine.options import options_within
+from optax_lamb._engine.step import updates_tree
+from optax_lamb._math.formulas import Scalar
+from optax_lamb._math.randomness import Key
+from optax_lamb._math.rounding import wide_dtype, widen
+from optax_lamb._store import Skip, decode_master
+from optax_lamb._tree import Params, Tree, dtype_of, is_half
+from optax_lamb._tree.per_leaf import showing_masks
+from optax_lamb._tree.placement import on_device
+from optax_lamb._wrappers.missing_gradients import allow_missing_gradients
+
+
+class _GivenSteps(Rule):
+    """The inner optimizer has worked out the steps already. They arrive as `x.grad`."""
+
+    def step(self, x: Values, ratio: Scalar) -> Array:
+        return x.grad
+
+
+def with_master_weights(
+    inner: optax.GradientTransformation,
+    *,
+    storage: str | None = "float32",
+    update_dtype: DTypeLike | None = None,
+    key: Key = 0,
+    dither: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """Runs any optimizer in float32 on the bfloat16 and float16 leaves of a model:
+
+        master = param + residual
+        master = master + inner(float32(grad), master)
+        update = round(master) - param
+        residual = master - (param + update)
+
+    Weights that are loaded, pruned or projected after `init` are kept: a residual that would round
+    one to another value is dropped. Put every transform that changes updates inside `inner`: one
+    that is chained after the wrapper never reaches the master. Leaves that are not floating point,
+    and leaves whose gradient is None, stay as they are.
+
+    Args:
+        inner: The optimizer. It sees the masters and widened gradients.
+        storage: `"float32"` keeps the residual in 4 bytes per half-precision parameter,
+            `"split"` in 2, and `"split8"` in 1, rounded without bias. `"stochastic"` keeps none and
+            rounds each new weight without bias. None keeps none and rounds to nearest, which loses
+            small steps.
+        update_dtype: The dtype of the updates of half-precision leaves: by default their own,
+            or float32, with which a parameter lands on the nonzero value nearest its master.
+        key: An integer or a PRNG key that seeds stochastic rounding and `dither`.
+        dither: True starts each master at a random point among those that round to its parameter.
+            Use it for pretrained 16-bit weights: without it, a parameter stays where it is until
+            its master has moved by half a gap, so the model lags behind in a short or slow run.
+            It needs a residual, and with `"float32"`, `init` must be given the loaded weights.
+
+    >>> tx = optax_lamb.with_master_weights(optax.sgd(2**-12))
+    >>> params = grads = jnp.ones(1, jnp.bfloat16)
+    >>> updates, state = tx.update(grads, tx.init(params), params)
+    >>> params = optax.apply_updates(params, updates)
+    >>> float(params[0]), float(optax_lamb.master_params(state, params)[0])
+    (1.0, 0.999755859375)
+    """
+    masters = MasterPart(storage, update_dtype, key, dither, argument="storage")
+    usual = allow_missing_gradients(optax.with_extra_args_support(inner))
+    lookahead = allow_missing_gradients(_on_fast_gradients(optax.with_extra_args_support(inner)))
+
+    def init(params: Tree) -> MasterWeightsState:
+        tree = Params(params)
+        residuals = masters.first_residuals(tree)
+        if dither and isinstance(params, optax.LookaheadParams):
+            # Its two halves start equal, so their masters must too.
+            fast = tree.unflatten(residuals).fast
+            residuals = Params(optax.LookaheadParams(fast, jax.tree.map(jnp.copy, fast))).leaves
+        with showing_masks(tree):
+            inner_state = inner.init(tree.unflatten(_first_masters(masters, tree, residuals)))
+        if any(map(is_half, tree.floats.values())):
+            _warn_of_overridden_options(masters.options, inner_state)
+        return masters.init(tree, inner_state, residuals)
+
+    def update(
+        updates: Tree, state: Tree, params: Tree = None, **extra: object
+    ) -> tuple[Tree, Tree]:
+        tx = usual
+        if isinstance(params, optax.LookaheadParams) and not isinstance(updates, type(params)):
+            # `optax.lookahead` has gradients for one half of its parameters, and updates for both.
+            tx, updates = lookahead, optax.LookaheadParams(updates, updates)
+        tree, skip = required_params(params, updates), Skip.offered_to(state)
+        grads = tree.gradients(updates)
+        stored, inner_state = masters.read(tree, state)
+
+        grads = {k: jnp.asarray(x, wide_dtype(dtype_of(tree.floats[k]))) for k, x in grads.items()}
+        weights = tree.floats | {
+            name: decode_master(masters.codec, param, stored.residuals.get(name), skip.flag)
+            for name, param in tree.floats.items()
+            if is_half(param)
+        }
+        with showing_masks(tree):
+            arguments = tree.unflatten(grads), inner_state, tree.unflatten(weights)
+            steps, inner_state = tx.update(*arguments, **extra)
+
+        steps = tree.gradients(steps, "inner optimizer's update")
+        results = step_leaves(_GivenSteps(), tree, steps, skip, stored)
+        state = masters.write(tree, state, results, inner_state)
+        return updates_tree(tree, results, updates, masters.codec), state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _first_masters(masters: MasterPart, tree: Params, residuals: dict[str, Array]) -> Tree:
+    """The full-precision weights for the inner optimizer's `init`, or their shapes.
+
+    They include any dither, which an optimizer that keeps the first weights would take for a move.
+    """
+
+    def master(name: str, param: Array) -> Array | jax.ShapeDtypeStruct:
+        if isinstance(param, jax.ShapeDtypeStruct):
+            return param.update(dtype=wide_dtype(param.dtype))
+        if not is_half(param):
+            return param
+        if masters.options.dither:
+            return decode_master(masters.codec, on_device(param), residuals[name])
+        return widen(param)
+
+    return {name: master(name, param) for name, param in tree.floats.items()}
+
+
+def _warn_of_overridden_options(own: MasterOptions, inner_state: Tree) -> None:
+    """Our optimizers inside the wrapper see only float32 leaves, so they keep no masters."""
+    for inner in options_within(inner_state):
+        if not isinstance(inner, MasterOptions):
+            continue
+        for option, default in MasterOptions._field_defaults.items():
+            if (value := getattr(inner, option)) not in (default, getattr(own, option)):
+                argument = inner.argument if option == "storage" else option
+                warnings.warn(
+                    f"`{argument}={value!r}` does nothing here, because an outer "
+                    f"`with_master_weights` keeps the masters. Give that `{option}={value!r}`.",
+                    stacklevel=3,
+                )
+
+
+def _on_fast_gradients(
+    inner: optax.GradientTransformationExtraArgs,
+) -> optax.GradientTransformationExtraArgs:
+    """`inner`, taking gradients for both halves of `optax.LookaheadParams` and using one."""
+
+    def update(
+        updates: Tree, state: Tree, params: Tree = None, **extra: object
+    ) -> tuple[Tree, Tree]:
+        return inner.update(updates.fast, state, params, **extra)
+
+    return inner._replace(update=update)
