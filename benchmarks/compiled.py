@@ -7,7 +7,9 @@ These are counts, not timings. The H100 needs `pip install ".[h100]"`, and the T
 import math
 import os
 import re
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 # Set before JAX is imported, or libtpu asks the cloud's metadata address what machine this is.
@@ -18,6 +20,7 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+import machine_code
 import workloads
 
 H100 = """
@@ -37,6 +40,7 @@ COLLECTIVE = re.compile(r"(all-\w+|all-to-all|reduce-scatter|collective-permute)
 
 
 class Instruction(NamedTuple):
+    name: str
     opcode: str
     largest: int  # Elements in its largest result.
     moved: int  # Bytes in its operands and results.
@@ -54,7 +58,7 @@ def instructions(text: str, computation: str = "ENTRY") -> list[Instruction]:
         written[name] = sum(width * size for width, size in results)
         read = sum(written[operand] for operand in set(re.findall(r"%[^\s,]+", operands)))
         largest = max((size for _, size in results), default=0)
-        found.append(Instruction(opcode, largest, written[name] + read))
+        found.append(Instruction(name[1:], opcode, largest, written[name] + read))
     return found
 
 
@@ -72,19 +76,23 @@ def devices(target: str, several: bool) -> np.ndarray:
     return grid.reshape(2, -1) if several else grid[:1].reshape(1, 1)
 
 
-def compile_for(target: str, jitted: Any, args: Any, spec: Callable[..., Any] | None = None) -> Any:
-    """Compiles for one device, or for several if `spec(name, shape)` splits the leaves."""
+def lower_for(target: str, jitted: Any, args: Any, spec: Callable[..., Any] | None = None) -> Any:
+    """Lowers for one device, or for several if `spec(name, shape)` splits the leaves."""
     mesh = Mesh(devices(target, spec is not None), ("x", "y"))
 
     def place(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
         layout = spec(str(getattr(path[-1], "key", "")), leaf.shape) if spec else PartitionSpec()
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, layout))
 
+    return jitted.lower(*jax.tree.map_with_path(place, args))
+
+
+def compile_for(target: str, jitted: Any, args: Any, spec: Callable[..., Any] | None = None) -> Any:
     # The machine code is never run, so neither LLVM nor the assembler need optimise it.
     for_cpu = {"xla_backend_optimization_level": 0}
     for_gpu = {"xla_gpu_autotune_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
     options = {"cpu": for_cpu, "h100": for_cpu | for_gpu}.get(target, {})
-    return jitted.lower(*jax.tree.map_with_path(place, args)).compile(options)
+    return lower_for(target, jitted, args, spec).compile(options)
 
 
 def counts(program: Any, shapes: workloads.Shapes, computation: str = "ENTRY") -> dict[str, Any]:
@@ -116,6 +124,40 @@ def compile_step(
 
 def count_step(target: str, shapes: workloads.Shapes, contender: workloads.Contender) -> Any:
     return counts(compile_step(target, shapes, contender), shapes)
+
+
+def passes(
+    contender: workloads.Contender, shape: tuple[int, ...] = (4096, 4096)
+) -> list[machine_code.Pass]:
+    """The H100's kernels that go over a single large leaf, with their machine code counted."""
+    inputs, size = workloads.abstract_inputs({"leaf": shape}, contender), math.prod(shape)
+    lowered = lower_for("h100", workloads.jitted_step(contender.optimizer), inputs)
+    with tempfile.TemporaryDirectory() as dump:
+        options = {"xla_gpu_autotune_level": 0, "xla_dump_to": dump, "xla_dump_emitter_re": ".*"}
+        return [
+            machine_code.count_pass(Path(dump), x.name, round(x.moved / size), size)
+            for x in instructions(lowered.compile(options).as_text())
+            if x.opcode == "fusion" and x.moved >= size
+        ]
+
+
+def arithmetic(names: list[str]) -> list[dict[str, Any]]:
+    rows = []
+    for name in names:
+        found = passes(workloads.contenders("large")[name])
+        bound = sum(x.bound for x in found)
+        rows.append(
+            {
+                "contender": name,
+                "bytes": " + ".join(f"{x.moved:.0f}" for x in found),
+                "instructions": " + ".join(f"{x.instructions:.0f}" for x in found),
+                "narrowest load": min(x.narrowest_load for x in found),
+                "bound": bound,
+                "bound/bytes": bound / sum(x.moved for x in found),
+            }
+        )
+    workloads.print_table("h100, each pass over one element (counts, not timings)", rows)
+    return rows
 
 
 def one_device(target: str, tree: str, names: list[str]) -> list[dict[str, Any]]:
@@ -168,10 +210,14 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=names)
     parser.add_argument("--tree", choices=workloads.TREES, help="default: bert; large for the TPU")
     parser.add_argument("--sharded", action="store_true", help="count collectives and memory")
+    parser.add_argument("--instructions", action="store_true", help="count the H100's machine code")
     args = parser.parse_args()
 
     os.environ.update(TPU_ACCELERATOR_TYPE="v5litepod-4", TPU_WORKER_HOSTNAMES="localhost")
     jax.config.update("jax_platforms", "cpu")
+    if args.instructions:
+        workloads.save(args.json, {"h100": arithmetic(args.only or names)})
+        return
     results = {}
     for target in args.targets:
         # On a whole model, the TPU's prefetches into on-chip memory blur the count of bytes.
