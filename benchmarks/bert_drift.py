@@ -51,9 +51,9 @@ BASELINE = Run(unstacked_lamb, jnp.float32)
 RUNS = {
     "bf16": Run(ours()),
     "bf16-cast": Run(ours(), sets_masters=False),
-    "split-packed": Run(ours(master_weights="split", moment_dtype="packed")),
-    "3-byte": Run(ours(master_weights="split8", moment_dtype="packed")),
-    "2-byte": Run(ours(master_weights="stochastic", moment_dtype="packed")),
+    "split-packed": Run(ours(master_weights="split", moment_dtype="packed2")),
+    "3-byte": Run(ours(master_weights="split8", moment_dtype="packed2")),
+    "2-byte": Run(ours(master_weights="stochastic", moment_dtype="packed2")),
     "optax-bf16": Run(unstacked_lamb, sets_masters=False),
 }
 

@@ -111,7 +111,7 @@ def contenders(tree: str) -> dict[str, Contender]:
         return optax_lamb.adamw(1e-3, weight_decay=0.01, **options)
 
     def packed(storage: str) -> dict[str, str]:
-        return {"master_weights": storage, "moment_dtype": "packed"}
+        return {"master_weights": storage, "moment_dtype": "packed2"}
 
     def accumulated(inner: optax.GradientTransformation) -> optax.GradientTransformation:
         return optax.MultiSteps(inner, 4).gradient_transformation()

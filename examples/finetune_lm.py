@@ -28,8 +28,8 @@ from llama_files import Key, Source
 MODES: dict[str, dict[str, Any]] = {
     "12-byte": {"dither": True},
     "5-byte": {"master_weights": "split8", "moment_dtype": jnp.bfloat16, "dither": True},
-    "3-byte": {"master_weights": "split8", "moment_dtype": "packed", "dither": True},
-    "2-byte": {"master_weights": "stochastic", "moment_dtype": "packed"},
+    "3-byte": {"master_weights": "split8", "moment_dtype": "packed2", "dither": True},
+    "2-byte": {"master_weights": "stochastic", "moment_dtype": "packed2"},
 }
 RATE, LORA_RATE = 1e-5, 2e-4
 

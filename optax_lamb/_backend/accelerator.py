@@ -18,6 +18,7 @@ from optax_lamb._tree import Layout, Leaf
 from optax_lamb._tree.placement import is_on_one_device, varying_axes
 
 _ROW = 32  # A partial sum has at least this many elements, where the leaf's shape allows it.
+_LONG_ROW = 2**14  # XLA sums a longer row in several kernels.
 
 
 def run_group(task: Task, group: list[Leaf]) -> GroupResult:
@@ -67,16 +68,21 @@ def _sum_rows(task: Task, leaf: Leaf, layout: Layout) -> Sequence[Array]:
         return squares
     # A kernel can update the buffers in place only if it holds a single reduction. Two real sums
     # are one complex sum.
-    x = squares[0] if len(squares) == 1 else lax.complex(*squares)
+    x, axes = squares[0] if len(squares) == 1 else lax.complex(*squares), _row_axes(layout)
     # XLA does not fuse a sum that has too few rows to occupy the GPU, so a leaf of middling size is
     # cut into many short rows. With buffers that are slow to decode, it asks for more rows still.
     middling, row = (256, 2 * _ROW) if task.decodes_buffers_slowly() else (16, _ROW)
     can_be_reshaped = is_on_one_device(x) and not layout.layer_axes
     if sums.is_small(x, middling * sums.SMALL) and x.size % row == 0 and can_be_reshaped:
-        x = x.reshape(-1, row).sum(1).reshape(-1, *[1] * (x.ndim - 1))
-    else:
-        x = sums.long_sum(x, _row_axes(layout))
-    return [x] if len(squares) == 1 else [x.real, x.imag]
+        return [x.reshape(-1, row).sum(1).reshape(-1, *[1] * (x.ndim - 1))]
+    if len(squares) == 1 or len(axes) != 1 or sums.at_most(x.shape[axes[0]], 2**30) > _LONG_ROW:
+        return [sums.long_sum(x, axes)]
+    # For a complex sum a GPU loads one element at a time, and for a joint sum several. Not so on a
+    # CPU, which would add up a joint sum in one long run, and lose accuracy.
+    return fusion.by_platform(
+        plain=lambda: [sums.long_sum(x, axes)],
+        gpu=lambda: [lax.expand_dims(lax.complex(*sums.jointly(squares, axes[0])), axes)],
+    )
 
 
 def _row_axes(layout: Layout) -> list[int]:
@@ -86,7 +92,7 @@ def _row_axes(layout: Layout) -> list[int]:
     sum over it, XLA would make a padded copy of the leaf.
     """
     lengths = {axis: sums.at_most(layout.shape[axis], 2**30) for axis in layout.summed_axes[::-1]}
-    axes = sorted(lengths, key=lambda axis: lengths[axis] > 2**14 and lengths[axis] % 64 > 0)
+    axes = sorted(lengths, key=lambda axis: lengths[axis] > _LONG_ROW and lengths[axis] % 64 > 0)
     return [a for i, a in enumerate(axes) if math.prod(lengths[b] for b in axes[:i]) < _ROW]
 
 

@@ -143,24 +143,11 @@ def _sum_runs(squares: list[Array], layout: Layout, run: int) -> Sequence[Array]
     padding = [(0, -length % block if a == axis else 0) for a, length in enumerate(shape)]
     blocks = -(-shape[axis] // block)
     cut = (*shape[:axis], blocks, run, _LANES, *shape[axis + 1 :])
-    runs = _sum_jointly([jnp.pad(x, padding).reshape(cut) for x in squares], axis + 1)
+    runs = sums.jointly([jnp.pad(x, padding).reshape(cut) for x in squares], axis + 1)
     return [lax.collapse(x, axis, axis + 2) for x in runs]
 
 
 def _sum_to_the_end(partial_sums: Sequence[Array]) -> Sequence[Array]:
     """Finishes both sums of a small leaf in two loops, where XLA would spend time to start four."""
-    lanes = _sum_jointly([x.reshape(-1, _LANES) for x in partial_sums], 0)
-    return [lax.expand_dims(x, range(partial_sums[0].ndim)) for x in _sum_jointly(lanes, 0)]
-
-
-def _sum_jointly(arrays: Sequence[Array], axis: int) -> Sequence[Array]:
-    """Sums one or two arrays along an axis in a single loop.
-
-    XLA fuses a reduction of two arrays with whatever computes them. A single array it would store
-    and hand to a library. So that one is summed twice, and the maximum keeps both sums in use.
-    """
-    zeros = (np.zeros((), arrays[0].dtype),) * 2
-    pair = lax.reduce(
-        (arrays[0], arrays[-1]), zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), [axis]
-    )
-    return pair if len(arrays) == 2 else [lax.max(*pair)]
+    lanes = sums.jointly([x.reshape(-1, _LANES) for x in partial_sums], 0)
+    return [lax.expand_dims(x, range(partial_sums[0].ndim)) for x in sums.jointly(lanes, 0)]

@@ -22,12 +22,14 @@ def by_platform(
     plain: Callable[[], _Result],
     cpu: Callable[[], _Result] | None = None,
     accelerator: Callable[[], _Result] | None = None,
+    gpu: Callable[[], _Result] | None = None,
 ) -> _Result:
     """Calls the version for the platform that the program is compiled for, or else `plain`.
 
-    The platform is not known while JAX traces, so all versions are traced.
+    An accelerator is a GPU or a TPU. The platform is not known while JAX traces, so all versions
+    are traced.
     """
-    tuned = {"cpu": cpu, "cuda": accelerator, "rocm": accelerator, "tpu": accelerator}
+    tuned = {"cpu": cpu, "cuda": gpu or accelerator, "rocm": gpu or accelerator, "tpu": accelerator}
     return lax.platform_dependent(default=plain, **{k: f for k, f in tuned.items() if f})
 
 
@@ -56,11 +58,21 @@ def widen_exactly(x: Array) -> Array:
     if x.dtype not in HALF_DTYPES:
         return widen(x)
     return by_platform(
-        # On a GPU a barrier would split one kernel in two, and rounding again costs less.
         plain=lambda: round_nearest(widen(x), x.dtype),
         # On a CPU a barrier is free. It also makes the loop that writes a residual read the new
         # parameter. If that loop read the old one, XLA would have to copy every parameter first.
         cpu=lambda: widen(opaque(x)),
+        # On a GPU a barrier would split one kernel in two.
+        gpu=(lambda: _shift_to_float32(x)) if x.dtype == jnp.bfloat16 else None,
+    )
+
+
+def round_quickly(x: Array, dtype: np.dtype) -> Array:
+    """`round_nearest`, which a GPU does in two instructions in place of six, by its own cast."""
+    if dtype != jnp.bfloat16:
+        return round_nearest(x, dtype)
+    return by_platform(
+        plain=lambda: round_nearest(x, dtype), gpu=lambda: _shift_to_float32(x.astype(dtype))
     )
 
 
@@ -89,6 +101,11 @@ def _shift_to_bfloat16(x: Array) -> Array:
     """A bfloat16 is the upper half of a float32."""
     upper_half = (x.view(jnp.uint32) >> 16).astype(jnp.uint16)
     return pass_gradient(upper_half.view(jnp.bfloat16), x.astype(jnp.bfloat16))
+
+
+def _shift_to_float32(x: Array) -> Array:
+    """The other way. It reads the bits of `x`, so XLA cannot drop the cast that made them."""
+    return pass_gradient((x.view(jnp.uint16).astype(jnp.uint32) << 16).view(jnp.float32), widen(x))
 
 
 def compute_once(x: Array) -> Array:

@@ -47,6 +47,19 @@ def long_sum(x: Array, axes: Sequence[int]) -> Array:
     return x.sum(together, keepdims=True)
 
 
+def jointly(arrays: Sequence[Array], axis: int) -> Sequence[Array]:
+    """Sums one or two arrays along an axis in a single loop.
+
+    XLA fuses a reduction of two arrays with whatever computes them. A single array it would store
+    and hand to a library. So that one is summed twice, and the maximum keeps both sums in use.
+    """
+    zeros = (np.zeros((), arrays[0].dtype),) * 2
+    pair = lax.reduce(
+        (arrays[0], arrays[-1]), zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), [axis]
+    )
+    return pair if len(arrays) == 2 else [lax.max(*pair)]
+
+
 def depending_on(one: Array, leaf: Leaf) -> Leaf:
     """The same leaf, multiplied by `one`: a 1 that XLA cannot see through.
 
@@ -68,9 +81,14 @@ def squares(task: Task, leaf: Leaf, share_master: bool = False) -> list[Array]:
 
 
 def measures_of(task: Task, partial_sums: Sequence[Sequence[Array]], layout: Layout) -> Array:
-    """The second stage, for several leaves together. The result has shape `(leaves, *layers)`."""
+    """The second stage, for several leaves together. The result has shape `(leaves, *layers)`.
+
+    A leaf's two partial sums may come as one complex array.
+    """
     axes, names = [axis + 1 for axis in layout.summed_axes], layout.axis_names
     totals = [long_sum(jnp.stack(x), axes).squeeze(axes) for x in zip(*partial_sums, strict=True)]
+    if jnp.iscomplexobj(totals[0]):
+        totals = [totals[0].real, totals[0].imag]
     return task.measure(*(lax.psum(totals, names) if names else totals))
 
 

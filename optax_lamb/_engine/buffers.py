@@ -14,7 +14,7 @@ from optax_lamb._backend import TreeResult
 from optax_lamb._backend.fusion import zeros_like
 from optax_lamb._engine.options import CarriesOptions
 from optax_lamb._engine.step import StoredBuffers
-from optax_lamb._math.randomness import Key, step_seed
+from optax_lamb._math.randomness import Dice, Key, step_seed
 from optax_lamb._store import BufferCodec
 from optax_lamb._tree import Params, Tree, checks, empty_variables
 
@@ -26,9 +26,7 @@ class BufferPart:
     state_class: Any
     codec: BufferCodec
     key: Key
-    check_leaf: Callable[[str, Array], None] | None = (
-        None  # Raises for a leaf that cannot be served.
-    )
+    check_leaf: Callable[[str, Array], None] | None = None  # Raises for one that it cannot serve.
     seeds_from_one: bool = False  # Whether the first step's noise is that of step 1, or of step 0.
     options: object = None  # For a state class that `CarriesOptions`.
 
@@ -52,7 +50,9 @@ class BufferPart:
         if not self.codec.is_random:
             return StoredBuffers(self.codec, fields)
         number = optax.safe_increment(state.count) if self.seeds_from_one else state.count
-        return StoredBuffers(self.codec, fields, step_seed(self.key, number))
+        number = number.astype(jnp.uint32)
+        seed = step_seed(self.key, number // self.codec.steps_per_seed)
+        return StoredBuffers(self.codec, fields, Dice(seed, number))
 
     def write(self, tree: Params, state: Tree, results: TreeResult) -> Tree:
         fields = (

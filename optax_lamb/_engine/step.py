@@ -13,7 +13,7 @@ from optax_lamb._backend import LeafResult, Task, TreeResult, run
 from optax_lamb._backend.fusion import compute_once_on_cpu, salted
 from optax_lamb._engine.rule import Rule, Values
 from optax_lamb._math.formulas import cast_like, root
-from optax_lamb._math.randomness import salt
+from optax_lamb._math.randomness import Dice, salt
 from optax_lamb._store import (
     NO_STEP,
     WIDE,
@@ -41,7 +41,7 @@ class StoredBuffers(NamedTuple):
 
     codec: BufferCodec
     fields: Mapping[str, Mapping[str, Array]]  # By the name of the field, and then of the leaf.
-    seed: Array | None = None
+    dice: Dice | None = None  # None unless the codec rounds at random.
 
 
 def step_leaves(
@@ -67,13 +67,13 @@ def step_leaves(
             tuple(field[name] for field in buffers.fields.values()),
             master_salt=None if masters.seed is None else salt(name, "param"),
             buffer_salts=()
-            if buffers.seed is None
+            if buffers.dice is None
             else tuple(salt(name, x) for x in buffers.fields),
             decays=name in decaying,
             layout=layouts.get(name) if layouts else None,
         )
-    master_seed, buffer_seed = jax.tree.map(compute_once_on_cpu, (masters.seed, buffers.seed))
-    task = _StepTask(rule, skip.flag, master_seed, buffer_seed, masters.codec, buffers.codec)
+    master_seed, buffer_dice = jax.tree.map(compute_once_on_cpu, (masters.seed, buffers.dice))
+    task = _StepTask(rule, skip.flag, master_seed, buffer_dice, masters.codec, buffers.codec)
     results = run(task, leaves)
     for name, leaf in leaves.items():
         new = results.leaves[name]
@@ -108,7 +108,7 @@ class _StepTask(Task):
     rule: Rule
     skip: Array | None
     master_seed: Array | None
-    buffer_seed: Array | None
+    buffer_dice: Dice | None
     master_codec: MasterCodec | None = static(None)
     buffer_codec: BufferCodec = static(WIDE)
 
@@ -116,8 +116,7 @@ class _StepTask(Task):
         if not leaf.buffers:
             return leaf
         rule, x = self._decode(leaf)
-        seeds = [salted(self.buffer_seed, salt) for salt in leaf.buffer_salts]
-        encoded = _encode_buffers(self._codec_for(leaf), rule.new_buffers(x), seeds)
+        encoded = _encode_buffers(self._codec_for(leaf), rule.new_buffers(x), self._dice_for(leaf))
         pairs = zip(leaf.buffers, encoded, strict=True)
         buffers = tuple(
             old_if_skipped(self.skip, old, sharded_like(new, old)) for old, new in pairs
@@ -158,6 +157,12 @@ class _StepTask(Task):
     def _codec_for(self, leaf: Leaf) -> BufferCodec:
         return self.buffer_codec.for_param(leaf.value)
 
+    def _dice_for(self, leaf: Leaf) -> list[Dice]:
+        if self.buffer_dice is None:
+            return []
+        seed, step = self.buffer_dice
+        return [Dice(salted(seed, salt), step) for salt in leaf.buffer_salts]
+
     def _decode(self, leaf: Leaf, for_norm: bool = False) -> tuple[Rule, Values]:
         """The rule as it applies to this leaf, and the leaf's values."""
         weight = decode_master(
@@ -183,8 +188,8 @@ def _decode_buffers(codec: BufferCodec, stored: Arrays, dtype: np.dtype, for_nor
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def _encode_buffers(codec: BufferCodec, values: Arrays, seeds: Sequence[Array]) -> Arrays:
-    return codec.encode(values, seeds)
+def _encode_buffers(codec: BufferCodec, values: Arrays, dice: Sequence[Dice]) -> Arrays:
+    return codec.encode(values, dice)
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)

@@ -14,6 +14,7 @@ from optax_lamb._math.rounding import (
     extra_bits,
     pass_gradient,
     subnormal_lift,
+    with_sign,
 )
 
 
@@ -54,7 +55,7 @@ def random_signed_integer(param: Array, noise: Array, bits: int) -> Array:
 
 def master_with_magnitude(param: Array, magnitude: Array) -> Array:
     """`magnitude` with the sign of `param`. A parameter of zero, inf or NaN is its own master."""
-    master = jnp.where(param < 0, -magnitude, magnitude)
+    master = with_sign(magnitude, param)
     return pass_gradient(jnp.where((param != 0) & jnp.isfinite(param), master, param), param)
 
 

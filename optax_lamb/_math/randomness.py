@@ -8,6 +8,7 @@ import functools
 import math
 import zlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,31 @@ import numpy as np
 from jax import Array, lax
 
 Key = int | Array  # An integer, a PRNG key, or the raw data of one.
+# The fractional parts of the golden ratio and of the square root of 2, in units of 2**-32. The
+# multiples of these numbers keep far apart from one another, and so fill a circle most evenly.
+_STRIDES = np.uint32(0x9E3779B9), np.uint32(0x6A09E667)
+_FACTORS = np.uint32(0x7FEB352D), np.uint32(0x846CA68B)
+
+
+class Dice(NamedTuple):
+    """The source of noise for one array in one step."""
+
+    seed: Array
+    step: Array
+
+    def roll(self, shape: tuple[int, ...]) -> Array:
+        """A uniform uint32 for each position, which is new for each seed."""
+        return random_bits(self.seed, shape)
+
+    def roll_evenly(self, shape: tuple[int, ...]) -> list[Array]:
+        """Two such arrays, whose values spread evenly over the steps that share a seed.
+
+        Each position starts at a random point on a circle, and goes on by a fixed stride. So a
+        rounding whose chance is 1 in 200 happens about every 200 steps, not twice in 50 and then
+        never. And high values follow low ones, so that their errors cancel in a moving average.
+        """
+        place = rough_bits(self.seed, shape) + self.step.astype(jnp.uint32)
+        return [place * stride for stride in _STRIDES]
 
 
 def step_seed(key: Key, step: Array) -> Array:
@@ -37,7 +63,13 @@ def salt(leaf_name: str, purpose: str) -> np.uint32:
 
 
 def random_bits(seed: Array, shape: tuple[int, ...]) -> Array:
-    """A uint32 for each position. At any one position, no two seeds give the same bits.
+    """A uint32 for each position. At any one position, no two seeds give the same bits."""
+    bits = rough_bits(seed, shape)
+    return bits ^ (bits >> 16)
+
+
+def rough_bits(seed: Array, shape: tuple[int, ...]) -> Array:
+    """The same, but the lowest bits are not well mixed. That serves a caller who multiplies them.
 
     The positions are numbered consecutively from a start that the seed picks, and each number is
     hashed. That fuses into the loop that uses it, in about ten integer operations, where
@@ -62,16 +94,26 @@ def random_bits(seed: Array, shape: tuple[int, ...]) -> Array:
         else:
             # The factor is odd, because an even one would shift the seed's top bits out.
             counter = counter * (jnp.asarray(size, jnp.uint32) | 1) + index
-    return _mix(counter)
+    return _scramble(counter)
 
 
 def _outnumbers_uint32(sizes: Sequence[int]) -> bool:
-    """Whether `random_bits` cannot number the positions along these axes in 32 bits."""
+    """Whether `rough_bits` cannot number the positions along these axes in 32 bits."""
     return math.prod(x | 1 for x in sizes if not jax.export.is_symbolic_dim(x)) > 2**32
 
 
 def _mix(x: Array) -> Array:
     """A bijection on uint32 in which every input bit affects every output bit (lowbias32)."""
-    x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
-    x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
+    x = (x ^ (x >> 16)) * _FACTORS[0]
+    x = (x ^ (x >> 15)) * _FACTORS[1]
     return x ^ (x >> 16)
+
+
+def _scramble(x: Array) -> Array:
+    """A cheaper bijection, whose upper bits are as good for consecutive numbers.
+
+    Without `_mix`'s first shift, a constant second factor would leave neighbours correlated.
+    """
+    x = x * _FACTORS[0]
+    x = x ^ (x >> 15)
+    return x * (x + x + _FACTORS[1])

@@ -67,10 +67,18 @@ def round_with_noise(x: Array, dtype: DTypeLike, noise: Noise, more_bits: Array 
     With `more_bits`, the result keeps that many bits of mantissa beyond those of `dtype`.
     """
     dropped = np.uint32(extra_bits(dtype)) - more_bits
-    lift = subnormal_lift(x, dtype)
-    bits = (abs(x) + lift).view(jnp.uint32) + (noise >> (32 - dropped))
-    truncated = (bits >> dropped << dropped).view(jnp.float32) - lift
-    return pass_gradient(jnp.where(jnp.isfinite(x), jnp.copysign(truncated, x), x), x)
+
+    def truncated(y: Array) -> Array:
+        bits = y.view(jnp.uint32) + (noise >> (32 - dropped))
+        return (bits >> dropped << dropped).view(jnp.float32)
+
+    if dtype == jnp.float16:
+        lift = subnormal_lift(x, dtype)
+        rounded = with_sign(truncated(abs(x) + lift) - lift, x)
+    else:
+        rounded = truncated(x)
+    # Infinity comes through unchanged, but the noise can turn a NaN into a number.
+    return pass_gradient(jnp.where(jnp.isnan(x), x, rounded), x)
 
 
 def subnormal_lift(x: Array, dtype: DTypeLike) -> Array | float:

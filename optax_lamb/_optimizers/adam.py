@@ -131,9 +131,9 @@ def scale_by_adam(
         nu = b2 * nu + (1 - b2) * abs(grad)**2
         direction = (mu / (1 - b1**t)) / (sqrt(nu / (1 - b2**t) + eps_root) + eps)
 
-    The arguments are those of `lamb`. The state is an `optax.ScaleByAdamState` or a
-    `PackedAdamState`. A leaf with no gradient, or that is not floating point, gets the direction
-    None, which `with_master_weights` turns into no change.
+    The arguments are those of `lamb`. The state is an `optax.ScaleByAdamState`, or with packed
+    moments a `Packed2AdamState` or a `PackedAdamState`. A leaf with no gradient, or that is not
+    floating point, gets the direction None, which `with_master_weights` turns into no change.
 
     >>> tx = optax_lamb.scale_by_adam()
     >>> grad = jnp.array([300], jnp.float16)

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from optax_lamb._math.formulas import Scalar
+from optax_lamb._math.randomness import Dice
 from optax_lamb._math.rounding import HALF_DTYPES, narrow, wide_dtype
 from optax_lamb._tree import dtype_of, is_complex
 
@@ -28,15 +29,17 @@ class BufferCodec:
     stored_dtype: ClassVar[np.dtype]
     state_class: ClassVar[Any] = None
     serves: ClassVar[tuple[str, ...]] = ("moments", "trace")
-    is_random: ClassVar[bool] = False  # Whether `encode` needs seeds.
+    is_random: ClassVar[bool] = False  # Whether `encode` needs dice.
+    steps_per_seed: ClassVar[int] = 1  # More than 1 for `Dice.roll_evenly`.
     decodes_slowly: ClassVar[bool] = False  # See `Task.decodes_buffers_slowly`.
+    warning_with_norms: ClassVar[str | None] = None  # Why LAMB should not use it.
 
     def decode(self, stored: Arrays, for_norm: bool = False) -> Arrays:
         """The buffers, in any floating-point dtype. `for_norm` is true in LAMB's first pass."""
         return stored
 
-    def encode(self, values: Arrays, seeds: Sequence[Array]) -> Arrays:
-        """The arrays to keep after a step. A random codec gets a seed for each of them."""
+    def encode(self, values: Arrays, dice: Sequence[Dice]) -> Arrays:
+        """The arrays to keep after a step. A random codec gets dice for each of them."""
         return self.store(values)
 
     def store(self, values: Arrays) -> Arrays:

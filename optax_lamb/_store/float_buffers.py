@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from optax_lamb._backend.fusion import cast_buffer
-from optax_lamb._math import randomness
+from optax_lamb._math.randomness import Dice
 from optax_lamb._math.rounding import round_with_noise
 from optax_lamb._store.buffer_codec import WIDE, Arrays, BufferCodec, NearestBuffers
 from optax_lamb._store.registry import register
@@ -26,13 +26,12 @@ class _StochasticBuffers(BufferCodec):
 
     is_random = True
 
-    def encode(self, values: Arrays, seeds: Sequence[Array]) -> Arrays:
-        def rounded(x: Array, seed: Array) -> Array:
-            noise = randomness.random_bits(seed, x.shape)
-            x = round_with_noise(x.astype(jnp.float32), self.stored_dtype, noise)
+    def encode(self, values: Arrays, dice: Sequence[Dice]) -> Arrays:
+        def rounded(x: Array, own_dice: Dice) -> Array:
+            x = round_with_noise(x.astype(jnp.float32), self.stored_dtype, own_dice.roll(x.shape))
             return cast_buffer(x, self.stored_dtype)
 
-        return tuple(map(rounded, values, seeds))
+        return tuple(map(rounded, values, dice))
 
     def without_noise(self) -> BufferCodec:
         return NearestBuffers(self.stored_dtype)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optax_lamb._math.rounding import F16_SMALLEST, extra_bits, pass_gradient, round_nearest
+from optax_lamb._math.rounding import F16_SMALLEST, extra_bits, pass_gradient
 from optax_lamb._store.master_codec import MasterCodec, Move, away_from_zero
 from optax_lamb._store.registry import register
 
@@ -35,7 +35,7 @@ class FloatResidual(MasterCodec):
         return jnp.where(_is_absorbed(rest, param, dtype), rest, sealed)
 
     def nearest_param(self, master: Array, dtype: np.dtype) -> Array:
-        return round_nearest(away_from_zero(master, dtype), dtype)
+        return super().nearest_param(away_from_zero(master, dtype), dtype)
 
     def update_for(self, move: Move) -> Array:
         end = self.nearest_param(move.master, move.dtype)

@@ -20,9 +20,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optax_lamb._backend.fusion import cast_update, widen_exactly
+from optax_lamb._backend.fusion import cast_update, round_quickly, widen_exactly
 from optax_lamb._math import offsets
-from optax_lamb._math.rounding import F16_SMALLEST, pass_gradient, round_nearest, with_sign
+from optax_lamb._math.rounding import F16_SMALLEST, pass_gradient, with_sign
 from optax_lamb._store.skipping import NO_STEP, old_if_skipped
 from optax_lamb._tree.placement import sharded_like
 
@@ -40,7 +40,7 @@ class Move(NamedTuple):
     def update_to(self, end: Array) -> Array:
         """`end - param`, rounded to the update's dtype. Between equal infinities it is 0."""
         exact = pass_gradient(jnp.where(end == self.param, 0, end - self.param), end - self.param)
-        return round_nearest(exact, self.dtype) if self.update_dtype == self.dtype else exact
+        return round_quickly(exact, self.dtype) if self.update_dtype == self.dtype else exact
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,7 +138,7 @@ class MasterCodec:
         return master
 
     def nearest_param(self, master: Array, dtype: np.dtype) -> Array:
-        return round_nearest(master, dtype)
+        return round_quickly(master, dtype)
 
     def update_for(self, move: Move) -> Array:
         return move.update_to(self.nearest_param(move.master, move.dtype))
