@@ -43,7 +43,7 @@ def extra_bits(dtype: DTypeLike) -> int:
 
 
 def with_sign(magnitude: Array, x: Array) -> Array:
-    """`jnp.copysign` in two operations, for a float32 `magnitude` that is not negative."""
+    """`jnp.copysign` in two operations, for a float32 `magnitude`. A negative one stays so."""
     sign = x.view(jnp.uint32) & np.uint32(2**31)
     return (magnitude.view(jnp.uint32) | sign).view(jnp.float32)
 

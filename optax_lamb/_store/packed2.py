@@ -25,7 +25,10 @@ from optax_lamb._store.registry import register
 from optax_lamb._tree import Tree
 
 _RATIO = SmallFloat(1.5 * 2.0**-13, 2)  # Its last code is 10.
-_FIRST_RATIO = 2.0**-15  # That of code 1.
+_FLOOR = np.float32(2.0**-18)  # An eighth of the ratio of code 1.
+# Noise adds to the norm of LAMB's direction, and would so shorten the useful part of its step: by
+# 0.3% with no momentum, and by 1.5% at the usual betas. The norm is scaled back by this much.
+_SIGNAL = 0.99
 
 
 class Packed2AdamState(NamedTuple):
@@ -54,10 +57,11 @@ class Packed2Moments(packed_word.PackedCodec):
     def decode(self, stored: Arrays, for_norm: bool = False) -> Arrays:
         word = stored[0].astype(jnp.int32)  # Its sign moves up to where a float32 has one.
         ratio_code, scale_code = packed_word.codes_of(word.view(jnp.uint32))
-        offset: Array | np.float32 = np.float32(_RATIO.least)
+        ratio = _RATIO.value_of(ratio_code) - _RATIO.least
         if for_norm:
-            offset = jnp.where(word == 0, offset, offset - _FIRST_RATIO / 8)
-        ratio = _RATIO.value_of(ratio_code) - offset
+            # The floor's sign varies, or it would add to the decay of weights that share a sign.
+            floor = jnp.where(word == 0, 0, jnp.where(word & 1, _FLOOR, -_FLOOR))
+            ratio = _SIGNAL * ratio + floor
         scale = SCALE.value_of(scale_code)
         scale = jnp.where(scale > packed_word.LARGEST_SCALE, jnp.nan, scale)
         return with_sign(ratio * scale, word), scale * scale
