@@ -13,7 +13,12 @@ from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-PACKAGES = ("optax", "jax", "numpy", "timm", "torch")
+PACKAGES = ("optax", "jax", "numpy", "timm", "torch", "flashoptim", "rollfast")
+ENVIRONMENT = {
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    "PYTHONUTF8": "1",
+    "PYTHONPATH": "examples",
+}
 
 
 def stages() -> dict[str, list[str]]:
@@ -23,6 +28,7 @@ def stages() -> dict[str, list[str]]:
         "Devices": ["-c", "import jax; print([x.device_kind for x in jax.devices()])"],
         "Core tests": ["-m", "pytest", "--quick", "-n", workers, "-q", "--tb=short"],
         "Timings": ["benchmarks/timing.py", "--trees", "bert", "large", "--suites", "core"],
+        "Small modes and their peers": ["benchmarks/peers.py", "--seeds", "1"],
     }
 
 
@@ -54,7 +60,7 @@ def main(argv: list[str] | None = None) -> None:
             with subprocess.Popen(
                 [sys.executable, *arguments],
                 cwd=ROOT,
-                env=os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONUTF8": "1"},
+                env=os.environ | ENVIRONMENT,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 encoding="utf-8",

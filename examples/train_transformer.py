@@ -69,16 +69,19 @@ class Transformer(nnx.Module):
         return self.head(self.final_norm(self.blocks(x)))
 
 
+def schedule(peak: float, steps: int) -> optax.Schedule:
+    return optax.warmup_cosine_decay_schedule(0, peak, steps // 10, steps)
+
+
 def make_optimizer(
     mode: str, steps: int, rate: float | None = None, optimizer: str = "lamb"
 ) -> optax.GradientTransformation:
     factory = getattr(optax if mode.startswith("optax") else optax_lamb, optimizer)
-    peak = rate or LEARNING_RATES[optimizer]
-    schedule = optax.warmup_cosine_decay_schedule(0, peak, steps // 10, steps)
+    rates = schedule(rate or LEARNING_RATES[optimizer], steps)
     mask = optax_lamb.exclude_by_name("^bias$", "^scale$")
     tx = optax.chain(
         optax_lamb.rescale_and_clip(max_norm=1.0),
-        factory(schedule, weight_decay=0.01, mask=mask, **MODES[mode][1]),
+        factory(rates, weight_decay=0.01, mask=mask, **MODES[mode][1]),
     )
     return optax_lamb.with_loss_scaling(tx) if mode == "fp16" else tx
 
@@ -111,6 +114,13 @@ def prepare(
     return graph, step, params, jax.jit(tx.init)(params)
 
 
+def rows_of(text: str) -> tuple[int, np.ndarray, np.ndarray]:
+    """The size of the text's alphabet, the rows to train on, and those that are held out."""
+    alphabet, tokens = np.unique([ord(character) for character in text], return_inverse=True)
+    training, held_out = common.split_rows(tokens, CONTEXT + 1, "characters")
+    return len(alphabet), training, held_out[:: 1 + len(held_out) // 512]
+
+
 def train(
     text: str,
     mode: str,
@@ -120,10 +130,8 @@ def train(
     optimizer: str = "lamb",
 ) -> dict[int, float]:
     """Returns the held-out loss, in nats per character, by step."""
-    alphabet, tokens = np.unique([ord(character) for character in text], return_inverse=True)
-    training, held_out = common.split_rows(tokens, CONTEXT + 1, "characters")
-    held_out = held_out[:: 1 + len(held_out) // 512]
-    graph, step, params, state = prepare(mode, len(alphabet), steps, seed, WIDTH, rate, optimizer)
+    vocabulary, training, held_out = rows_of(text)
+    graph, step, params, state = prepare(mode, vocabulary, steps, seed, WIDTH, rate, optimizer)
     if mode not in LOSING:
         optax_lamb.check_precision(make_optimizer(mode, steps, rate, optimizer), params)
     evaluate = jax.jit(functools.partial(loss_of, graph))

@@ -2,6 +2,7 @@
 
 import json
 import math
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,12 @@ import numpy as np
 import pytest
 
 import compiled
+import machine_code
+import peers
 import report
 import stopwatch
 import timing
+import train_transformer
 import workloads
 from helpers import assert_close, run
 
@@ -22,10 +26,25 @@ ENTRY %main (p: bf16[8,4]) -> f32[8] {
   ROOT %g = f32[8]{0} get-tuple-element(%f), index=0
 }
 """
+LISTING = """
+        /*0000*/       S2R R0, SR_TID.X ;
+.L_x_0:
+        /*0010*/   @P1 BRA `(.L_x_0) ;
+.L_x_1:
+        /*0020*/       LDG.E.64.CONSTANT R2, desc[UR4][R4.64] ;
+        /*0030*/  @!P0 FADD R6, R2, R6 ;
+        /*0040*/   @P0 BRA `(.L_x_1) ;
+        /*0050*/       EXIT ;
+"""
+
+
+def test_instructions_are_counted_in_the_loop_that_reads_memory():
+    assert machine_code.reading_loop(LISTING) == ["LDG.E.64.CONSTANT", "FADD", "BRA"]
+    assert [machine_code.Pass(10, x, 4).bound for x in (33, 161)] == [10, 16.1]
 
 
 def test_bytes_are_counted_from_operands_and_results():
-    assert compiled.instructions(HLO)[1] == ("fusion", 32, 64 + 32 + 1 + 64)
+    assert compiled.instructions(HLO)[1] == ("f", "fusion", 32, 64 + 32 + 1 + 64)
 
 
 @pytest.mark.parametrize(
@@ -94,6 +113,30 @@ def test_the_timm_row_takes_the_same_steps_as_ours(monkeypatch):
     params, grads = (weights.cut(np.float32, i) for i in (0, 1))
     ours, _ = run(workloads.contenders("bert")["lamb"].optimizer, params, [grads] * 20)
     assert_close(made[0].param_groups[0]["params"][0].cpu(), ours["kernel"], 1e-5)
+
+
+def test_the_peers_table_judges_whatever_is_installed(tiny_trees, tmp_path, monkeypatch, capsys):
+    def idle(rate):
+        """It never steps, gathers a copy of the weights, and fails on explicit axes."""
+
+        def step(params, state, grads):
+            return params, jax.tree.map(lambda x: jnp.sort(x.ravel()), params)
+
+        return peers.Optimizer(lambda params: step(params, None, None)[1], step)
+
+    with mock.patch("importlib.util.find_spec", return_value=None):
+        found = peers.contenders()
+    assert capsys.readouterr().out.count("is left out: it is not installed") == 2
+    chosen = {"optax-fp32": found["optax-fp32"], "3-byte": found["3-byte"], "idle": idle}
+    monkeypatch.setattr(peers, "contenders", lambda: chosen)
+    monkeypatch.setattr(train_transformer, "LAYERS", 0)
+    path = tmp_path / "results"
+    peers.main(["--seeds", "1", "--steps", "200", "--tree", "small", "--json", str(path)])
+    full, ours, other = (list(row.values())[1:] for row in json.loads(path.read_text()))
+    assert full[1:] == [0, 0, 1, *["8.00 bytes, 0 collectives"] * 2]
+    assert abs(ours[1]) < 0.5 and ours[2] < 30 and ours[4:] == ["3.00 bytes, 0 collectives"] * 2
+    assert other[1] > 5 and other[2] == 100
+    assert other[4].startswith("8.00 bytes") and " 0 coll" not in other[4] and "Error" in other[5]
 
 
 def test_the_report_goes_on_after_a_failure_and_says_so(tmp_path, monkeypatch):
