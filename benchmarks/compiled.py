@@ -102,7 +102,6 @@ def counts(program: Any, shapes: workloads.Shapes, computation: str = "ENTRY") -
         "kernels": len(kernels),
         "bytes/param": sum(x.moved for x in kernels) / size,
         "scratch/param": program.memory_analysis().temp_size_in_bytes / size,
-        "explicit roundings": text.count(" reduce-precision("),
     }
 
 

@@ -22,10 +22,10 @@ from stopwatch import Runner
 SUITES = {
     "core": "optax.lamb optax.adamw optax.adamw-wrapped lamb lamb-bf16 lamb-fp16 parts optax.sgd "
     "sgd timm no-op",
-    "storages": "optax.lamb lamb lamb-bf16 lamb-split lamb-split-packed lamb-4byte lamb-3byte "
-    "lamb-2byte no-op",
-    "adamw": "optax.adamw adamw adamw-bf16 adamw-split adamw-split-packed adamw-4byte adamw-3byte "
-    "adamw-2byte no-op",
+    "storages": "optax.lamb lamb lamb-bf16 lamb-split lamb-5byte lamb-split-packed lamb-4byte "
+    "lamb-3byte lamb-2byte no-op",
+    "adamw": "optax.adamw adamw adamw-bf16 adamw-split adamw-5byte adamw-split-packed adamw-4byte "
+    "adamw-3byte adamw-2byte no-op",
     "options": "optax.lamb lamb-options lamb-clipped lamb-fp16-scaled "
     "optax.sgd-bf16 sgd-bf16 sgd-split sgd-split8 sgd-2byte no-op",
 }

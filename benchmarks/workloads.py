@@ -110,8 +110,8 @@ def contenders(tree: str) -> dict[str, Contender]:
     def own_adamw(**options: Any) -> optax.GradientTransformation:
         return optax_lamb.adamw(1e-3, weight_decay=0.01, **options)
 
-    def packed(storage: str) -> dict[str, str]:
-        return {"master_weights": storage, "moment_dtype": "packed2"}
+    def packed(storage: str, layout: str = "packed2") -> dict[str, str]:
+        return {"master_weights": storage, "moment_dtype": layout}
 
     def accumulated(inner: optax.GradientTransformation) -> optax.GradientTransformation:
         return optax.MultiSteps(inner, 4).gradient_transformation()
@@ -140,9 +140,11 @@ def contenders(tree: str) -> dict[str, Contender]:
         "lamb-split": Contender(lamb(master_weights="split"), bf16, 38),
         "lamb-no-master": Contender(lamb(master_weights=None), bf16, 32),
         "lamb-4byte": Contender(lamb(master_weights="stochastic", moment_dtype=bf16), bf16, 20),
+        "lamb-5byte": Contender(lamb(master_weights="split8", moment_dtype=bf16), bf16, 23),
         "lamb-split-packed": Contender(lamb(**packed("split")), bf16, 20),
         "lamb-3byte": Contender(lamb(**packed("split8")), bf16, 17),
         "lamb-2byte": Contender(lamb(**packed("stochastic")), bf16, 14),
+        "lamb-3byte-old": Contender(lamb(**packed("split8", "packed")), bf16, 17),
         "lamb-options": Contender(options, f32, 40),
         "lamb-clipped": Contender(optax.chain(clip, lamb()), f32, 44),
         "lamb-fp16-scaled": Contender(optax_lamb.with_loss_scaling(lamb()), f16, 46),
@@ -154,9 +156,11 @@ def contenders(tree: str) -> dict[str, Contender]:
         "adamw-4byte": Contender(
             own_adamw(master_weights="stochastic", moment_dtype=bf16), bf16, 14
         ),
+        "adamw-5byte": Contender(own_adamw(master_weights="split8", moment_dtype=bf16), bf16, 16),
         "adamw-split-packed": Contender(own_adamw(**packed("split")), bf16, 14),
         "adamw-3byte": Contender(own_adamw(**packed("split8")), bf16, 12),
         "adamw-2byte": Contender(own_adamw(**packed("stochastic")), bf16, 10),
+        "adamw-2byte-old": Contender(own_adamw(**packed("stochastic", "packed")), bf16, 10),
         "sgd": Contender(sgd(), f32, 20),
         "sgd-bf16": Contender(sgd(), bf16, 22),
         "sgd-split": Contender(sgd(master_weights="split"), bf16, 18),

@@ -60,6 +60,10 @@ def _table():
     table["own-adamw-2byte"] = functools.partial(
         ol.adamw, master_weights="stochastic", moment_dtype="packed"
     )
+    table["own-adamw-packed2"] = functools.partial(
+        ol.adamw, master_weights="stochastic", moment_dtype="packed2"
+    )
+    table["lamb-split8-packed2"] = functools.partial(table["lamb-split8"], moment_dtype="packed2")
     table["sgd-caffe2"] = functools.partial(ol.momentum_sgd, fp32_update=False, master_weights=None)
     table["parts"] = parts
     table["scaled"] = lambda rate: ol.with_loss_scaling(ol.lamb(rate), initial_scale=4.0)

@@ -17,7 +17,11 @@ class Model(nnx.Module):
 
 
 TX = ol.lamb(0.01, weight_decay=0.1)
-PACKED = ol.adamw(0.01, master_weights="split8", moment_dtype="packed")
+# By the name of the file in which each is saved as a flat dictionary.
+SMALL = {
+    "nnx-packed": ol.adamw(0.01, master_weights="split8", moment_dtype="packed"),
+    "nnx-packed2": ol.lamb(0.01, master_weights="split8", moment_dtype="packed2"),
+}
 
 
 def build(sharding=None, tx=TX):

@@ -23,10 +23,12 @@ BUDGETS = {
     "lamb-split": (41, 38.1, 1.2),
     "lamb-4byte": (45, 20.1, 0.3),
     "lamb-3byte": (47, 17.1, 1.2),
-    "lamb-2byte": (47, 14.1, 0.3),
+    "lamb-2byte": (48, 14.1, 0.3),
+    "lamb-3byte-old": (47, 17.1, 1.2),
     "adamw-bf16": (17, 30.1, 0.01),
-    "adamw-3byte": (20, 12.1, 1.2),
-    "adamw-2byte": (19, 10.1, 0.01),
+    "adamw-3byte": (21, 12.1, 1.2),
+    "adamw-2byte": (20, 10.1, 0.01),
+    "adamw-2byte-old": (19, 10.1, 0.01),
     "lamb-no-master": (41, 32.1, 0.3),
     "lamb-clipped": (68, 44.1, 0.3),
     "lamb-fp16-scaled": (64, 46.1, 0.3),
@@ -34,6 +36,22 @@ BUDGETS = {
     "sgd-bf16": (15, 22.1, 0.01),
     "sgd-split": (15, 18.1, 1.2),
     "sgd-2byte": (19, 10.1, 0.01),
+}
+# The H100's machine instructions for each element of a large leaf, in all passes together.
+INSTRUCTIONS = {
+    "adamw": 34,
+    "adamw-bf16": 83,
+    "adamw-5byte": 112,
+    "adamw-4byte": 89,
+    "adamw-3byte": 143,
+    "adamw-2byte": 119,
+    "lamb": 60,
+    "lamb-bf16": 127,
+    "lamb-5byte": 150,
+    "lamb-4byte": 118,
+    "lamb-3byte": 197,
+    "lamb-2byte": 164,
+    "sgd-2byte": 50,
 }
 
 
@@ -47,7 +65,17 @@ def test_on_an_h100(name, h100):
     (kernels, moved, _), found = BUDGETS[name], counts("h100", name)
     assert found["kernels"] <= kernels
     assert CONTENDERS[name].least_bytes <= found["bytes/param"] <= moved
-    assert found["scratch/param"] <= (0.04 if name in ("lamb-3byte", "lamb-2byte") else 0.01)
+    assert found["scratch/param"] <= (0.04 if name.startswith(("lamb-3", "lamb-2")) else 0.01)
+
+
+@pytest.mark.parametrize("name", INSTRUCTIONS)
+def test_an_h100_is_bound_by_bytes_or_nearly(name, h100):
+    passes = compiled.passes(CONTENDERS[name])
+    assert sum(x.moved for x in passes) == CONTENDERS[name].least_bytes
+    assert 0.8 < sum(x.instructions for x in passes) / INSTRUCTIONS[name] <= 1
+    is_packed = name in ("adamw-3byte", "adamw-2byte", "lamb-3byte", "lamb-2byte")
+    assert sum(x.bound for x in passes) / CONTENDERS[name].least_bytes <= (1.2 if is_packed else 1)
+    assert min(x.narrowest_load for x in passes) >= 4
 
 
 @pytest.mark.parametrize("name", BUDGETS)

@@ -26,7 +26,7 @@ MODES = {
     },
     "moments": {
         f"moment_dtype='{x}'": ol.with_loss_scaling(ol.adamw(0.1, moment_dtype=x))
-        for x in ("float32", "bfloat16", "packed")
+        for x in ("float32", "bfloat16", "packed", "packed2")
     },
     "trace": {
         f"momentum_dtype='{x}'": ol.momentum_sgd(0.1, momentum_dtype=x)

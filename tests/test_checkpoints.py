@@ -87,9 +87,10 @@ def test_a_released_nnx_checkpoint_loads_and_takes_its_known_step():
     assert_resumes_the_released_nnx_run(*nnx.split(nnx_cases.build()))
 
 
-def test_a_released_packed_nnx_state_loads_and_takes_its_known_step(released_noise):
-    saved = serialization.msgpack_restore((SAVED / "nnx-packed.msgpack").read_bytes())
-    modules = nnx_cases.build(tx=nnx_cases.PACKED)
+@pytest.mark.parametrize("file", nnx_cases.SMALL)
+def test_a_released_small_nnx_state_loads_and_takes_its_known_step(file, released_noise):
+    saved = serialization.msgpack_restore((SAVED / f"{file}.msgpack").read_bytes())
+    modules = nnx_cases.build(tx=nnx_cases.SMALL[file])
     pairs, structure = jax.tree.flatten_with_path(nnx.state(modules))
     names = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in pairs]
     fresh = dict(zip(names, (x for _, x in pairs), strict=True))
@@ -191,13 +192,13 @@ def test_restoring_onto_another_mesh(tmp_path):
 
 def test_packed_adamw_saved_on_four_devices_resumes_on_one_with_the_same_bits(tmp_path):
     shapes, devices = {"kernel": (64, 48), "bias": (48,)}, jax.devices("cpu")
-    tx = ol.adamw(0.01, master_weights="split8", moment_dtype="packed")
+    tx = ol.adamw(0.01, master_weights="split8", moment_dtype="packed2")
     params, grads = jax.device_put(
         (random_tree(0, BF16, shapes), gradients(6, BF16, shapes)), devices[0]
     )
     split = jax.NamedSharding(jax.sharding.Mesh(devices[:4], "x"), jax.P("x"))
     middle = run(tx, *jax.device_put((params, grads[:3]), split))
-    assert middle[1].inner_state.moments["kernel"].sharding == split
+    assert middle[1].inner_state.packed2["kernel"].sharding == split
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "run", middle)
         checkpointer.wait_until_finished()

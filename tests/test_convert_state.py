@@ -65,7 +65,7 @@ def test_between_every_pair_of_storages(halfway):
 
 
 @pytest.mark.parametrize(
-    ("storage", "moments", "noise"), [("split", BF16, 0.01), ("split8", "packed", 0.1)]
+    ("storage", "moments", "noise"), [("split", BF16, 0.01), ("split8", "packed2", 0.1)]
 )
 def test_the_run_goes_on_in_a_smaller_storage(halfway, storage, moments, noise):
     tx = ol.lamb(RATE, master_weights=storage, moment_dtype=moments)
@@ -337,7 +337,7 @@ def test_an_nnx_optimizer():
     model, old = nnx_cases.build()
     nnx_cases.step(model, old)
     wanted = ol.master_params(old.opt_state, nnx.state(model))
-    tx = ol.lamb(0.01, master_weights="split", moment_dtype="packed")
+    tx = ol.lamb(0.01, master_weights="split", moment_dtype="packed2")
     new = nnx.Optimizer(model, tx, wrt=nnx.Param)
     structure = jax.tree.structure(nnx.state(new))
     params, new.opt_state = ol.convert_state(old.opt_state, nnx.state(model), tx)

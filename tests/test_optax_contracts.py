@@ -150,7 +150,7 @@ def test_gradient_through_an_update(case):
 def test_every_number_can_be_injected(factory):
     options = {"weight_decay": 0.125, "master_weights": "stochastic", "key": 3}
     options |= (
-        {"moment_dtype": "packed", "b1": 0.875, "b2": 0.984375} if factory is ol.adamw else {}
+        {"moment_dtype": "packed2", "b1": 0.875, "b2": 0.984375} if factory is ol.adamw else {}
     )
     params, grads = random_tree(0, BF16), gradients(2, BF16)
     injected = optax.inject_hyperparams(factory, hyperparam_dtype=F32)(RATE, **options)

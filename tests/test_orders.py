@@ -37,7 +37,7 @@ MODES = {
     "default": (lambda key: lamb(), BF16, 2e-5),
     "scaled and clipped": (scaled_and_clipped, F16, 2e-5),
     "3 bytes": (
-        functools.partial(lamb, master_weights="split8", moment_dtype="packed"),
+        functools.partial(lamb, master_weights="split8", moment_dtype="packed2"),
         BF16,
         1e-3,
     ),

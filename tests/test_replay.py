@@ -33,7 +33,7 @@ sgd, lamb = (functools.partial(f, RATE, weight_decay=0.01) for f in (ol.momentum
 CASES = {name: (make(RATE), dtype_for(name)) for name, make in OPTIMIZERS.items()} | {
     "clipped float32": (optax.chain(ol.rescale_and_clip(max_norm=1.0), lamb()), F32),
     "fp16 split": (sgd(master_weights="split"), F16),
-    "fp16 split8": (ol.adamw(RATE, master_weights="split8", moment_dtype="packed"), F16),
+    "fp16 split8": (ol.adamw(RATE, master_weights="split8", moment_dtype="packed2"), F16),
     "nearest bf16 mu": (ol.adamw(RATE, mu_dtype=BF16, nesterov=True), BF16),
     "fp16 stochastic": (sgd(master_weights="stochastic", momentum_dtype=F16), F16),
     "float32 updates": (sgd(update_dtype=F32), BF16),

@@ -129,7 +129,7 @@ def spec_of(x):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("name", ["sgd-stochastic", "sgd-split"])
+@pytest.mark.parametrize("name", ["sgd-stochastic", "sgd-split", "own-adamw-packed2"])
 def test_random_bits_and_split_residuals_do_not_depend_on_the_layout(kind, name):
     tx, mesh = OPTIMIZERS[name](0.01), mesh_of(kind)
     alone = run(tx, *jax.device_put((PARAMS, GRADS), jax.devices("cpu")[0]))
