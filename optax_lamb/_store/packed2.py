@@ -102,11 +102,13 @@ def _pack(mu: Array, ratio: Array, scale: Array, ratio_noise: Noise, scale_noise
 
 
 def _raised(noise: Array) -> Array:
-    """Makes a small rise of the scale 4% more likely to count, and a small fall 4% less.
+    """Raises noise near zero by 4%, which makes a small fall of the scale that much less likely.
 
     A scale falls in proportion to its size, and on its way from one code to the next it has the
-    size of the upper one. So with plain noise it would fall too fast, and steps would grow by 11%
-    in the 5,000 steps after gradients fall.
+    size of the upper one. So with plain noise it would fall too fast, and steps would grow by 12%
+    in the 5,000 steps after gradients fall. The upper half of the noise, which decides small
+    rises, stays as it is.
     """
-    distance_from_ends = abs(noise.view(jnp.int32)).view(jnp.uint32)
-    return noise + 5 * (distance_from_ends >> 7)
+    # From the ends of the lower half. It is negative in the upper half.
+    distance = jnp.minimum(noise.view(jnp.int32), (NEAREST - noise).view(jnp.int32))
+    return noise + 5 * (jnp.maximum(distance, 0).view(jnp.uint32) >> 7)
