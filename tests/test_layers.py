@@ -7,7 +7,7 @@ from pathlib import Path
 import optax_lamb
 
 PACKAGE = Path(optax_lamb.__file__).parent
-LAYERS = "_math _tree _backend _store _engine _optimizers _wrappers _state _check".split()  # noqa: SIM905
+LAYERS = "_math _tree _backend _store _engine _optimizers _state _wrappers _check".split()  # noqa: SIM905
 TEXTS = {path: path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py")}
 
 

@@ -14,6 +14,7 @@ from optax_lamb._math.rounding import narrow, widen
 from optax_lamb._optimizers.sgd import MomentumSgdState
 from optax_lamb._state import settings
 from optax_lamb._state.entries import Entry, describe, describe_moments_apart, find_parts
+from optax_lamb._state.loss_scale import ScaleBounds
 from optax_lamb._state.masters import StoredWeight, half_weights, moved_along, store_weight
 from optax_lamb._state.matching import WRONG_TX, match
 from optax_lamb._state.readers import logged_ratios
@@ -24,7 +25,6 @@ from optax_lamb._store import MasterCodec
 from optax_lamb._tree import Params, Path, Tree, boxes, checks, dtype_of, empty_variables, is_half
 from optax_lamb._tree.paths import name_of, with_paths
 from optax_lamb._tree.placement import on_device, placed_like
-from optax_lamb._wrappers.loss_scaling import ScaleBounds
 
 
 def convert_state(

@@ -9,9 +9,9 @@ from jax import Array
 
 from optax_lamb._engine.ratios import TrustRatioState, leaf_ids
 from optax_lamb._state.entries import WRONG_PARAMS, find_parts, require_parts
+from optax_lamb._state.loss_scale import LossScaleState
 from optax_lamb._tree import Params, Tree
 from optax_lamb._tree.dtypes import is_traced
-from optax_lamb._wrappers.loss_scaling import LossScaleState
 
 
 def trust_ratios(state: Tree, params: Tree) -> Tree:

@@ -8,7 +8,7 @@ import enum
 import optax
 
 from optax_lamb._engine import MasterWeightsState, TrustRatioState
-from optax_lamb._wrappers.loss_scaling import LossScaleState
+from optax_lamb._state.loss_scale import LossScaleState
 
 
 class Role(enum.Enum):
@@ -46,6 +46,11 @@ _OPTAX_LATECOMERS = {
     "ScheduleFreeState",
 }
 _OPTAX_SCHEDULES = {"ScaleByScheduleState", "WeightDecaySchedule", "WrappedScheduleState"}
+# The classes whose moments no rounding may touch, even one without bias, and why.
+_OPTAX_EXACT = dict.fromkeys(
+    ["ScaleByRStdDevState", "ScaleByRStdDevWithCountState"],
+    "centred RMSProp takes the root of `nu - mu**2`, which rounding can make negative",
+)
 
 
 def role_of(kind: type | None, field: str) -> Role:
@@ -58,6 +63,16 @@ def role_of(kind: type | None, field: str) -> Role:
     if is_optax(kind):
         role = _OPTAX_FIELDS.get(field, role)
     return Role.LEARNED if role is Role.COUNT and can_join_late(kind) else role
+
+
+def needs_all_bits(kind: type | None) -> str | None:
+    """Why the moments of a part of this class must not be narrowed, if we know of a reason."""
+    return _OPTAX_EXACT.get(_optax_name(kind) or "")
+
+
+def works_transposed(kind: type | None) -> bool:
+    """Whether the optimizer of this class computes the steps of some matrices transposed."""
+    return _optax_name(kind) == "MuonState"
 
 
 def can_join_late(kind: type | None) -> bool:

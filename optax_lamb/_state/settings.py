@@ -8,10 +8,10 @@ from jax import Array
 
 from optax_lamb._optimizers.sgd import SgdOptions
 from optax_lamb._state.entries import Entry
+from optax_lamb._state.loss_scale import ScaleBounds
 from optax_lamb._state.roles import is_schedule
 from optax_lamb._tree.dtypes import is_traced
 from optax_lamb._tree.placement import on_device, placed_like
-from optax_lamb._wrappers.loss_scaling import ScaleBounds
 
 _CALLER = 4  # The `stacklevel` of the code that called `convert_state`.
 

@@ -47,7 +47,7 @@ class PackedMoments(packed_word.PackedCodec):
     state_class = PackedAdamState
     warning_with_norms = (
         'With `moment_dtype="packed"`, LAMB steps mostly on rounding noise after gradients fall '
-        '100-fold. Use "packed2", which takes the same 2 bytes. `convert_state` moves a run to it.'
+        '100-fold. Use `moment_dtype="packed2"`, which `convert_state` can move a run to.'
     )
 
     def decode(self, stored: Arrays, for_norm: bool = False) -> Arrays:
