@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -102,7 +103,8 @@ def contenders(tree: str) -> dict[str, Contender]:
     axes = layer_axes if tree == "stacked" else None
 
     def lamb(rate: Any = 1e-3, **options: Any) -> optax.GradientTransformation:
-        return optax_lamb.lamb(rate, weight_decay=0.01, layer_axes=axes, **options)
+        with warnings.catch_warnings(action="ignore"):  # "packed" is here on purpose.
+            return optax_lamb.lamb(rate, weight_decay=0.01, layer_axes=axes, **options)
 
     def sgd(**options: Any) -> optax.GradientTransformation:
         return optax_lamb.momentum_sgd(1e-3, **options)
@@ -116,6 +118,9 @@ def contenders(tree: str) -> dict[str, Contender]:
     def accumulated(inner: optax.GradientTransformation) -> optax.GradientTransformation:
         return optax.MultiSteps(inner, 4).gradient_transformation()
 
+    def narrowed(inner: optax.GradientTransformation) -> optax.GradientTransformation:
+        return optax_lamb.with_master_weights(inner, storage="split8", moment_dtype=bf16)
+
     parts = optax.chain(
         optax_lamb.scale_by_adam(),
         optax.add_decayed_weights(0.01),
@@ -127,6 +132,7 @@ def contenders(tree: str) -> dict[str, Contender]:
     options = lamb(schedule, mask=weights, trust_mask=weights, ratio_bounds=(0.01, 10))
     clip = optax_lamb.rescale_and_clip(max_norm=1.0)
     adamw = optax.adamw(1e-3, weight_decay=0.01)
+    lion, muon = optax.lion(1e-4), optax.contrib.muon(1e-3)
     f32, bf16, f16 = jnp.float32, jnp.bfloat16, jnp.float16
     return {
         "optax.lamb": Contender(optax.lamb(1e-3, weight_decay=0.01), f32, 40),
@@ -134,6 +140,10 @@ def contenders(tree: str) -> dict[str, Contender]:
         "optax.adamw-wrapped": Contender(optax_lamb.with_master_weights(adamw), bf16, 30),
         "optax.sgd": Contender(optax.sgd(1e-3, 0.9), f32, 20),
         "optax.sgd-bf16": Contender(optax.sgd(1e-3, 0.9), bf16, 10),
+        "optax.lion": Contender(lion, f32, 20),
+        "optax.muon": Contender(muon, f32, 20),
+        "lion-3byte": Contender(narrowed(lion), bf16, 12),
+        "muon-3byte": Contender(narrowed(muon), bf16, 12),
         "lamb": Contender(lamb(), f32, 40),
         "lamb-bf16": Contender(lamb(), bf16, 44),
         "lamb-fp16": Contender(lamb(), f16, 44),

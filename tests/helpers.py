@@ -64,6 +64,9 @@ def _table():
         ol.adamw, master_weights="stochastic", moment_dtype="packed2"
     )
     table["lamb-split8-packed2"] = functools.partial(table["lamb-split8"], moment_dtype="packed2")
+    table["narrow-split8"] = lambda rate: ol.with_master_weights(
+        optax.chain(optax.scale_by_rms(), optax.sgd(rate, 0.9)), storage="split8", moment_dtype=BF16
+    )
     table["sgd-caffe2"] = functools.partial(ol.momentum_sgd, fp32_update=False, master_weights=None)
     table["parts"] = parts
     table["scaled"] = lambda rate: ol.with_loss_scaling(ol.lamb(rate), initial_scale=4.0)

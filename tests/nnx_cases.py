@@ -1,6 +1,7 @@
 """The NNX runs that `saved_states/nnx-*` hold, before and after one more step."""
 
 import jax.numpy as jnp
+import optax
 from flax import nnx
 
 import optax_lamb as ol
@@ -21,6 +22,9 @@ TX = ol.lamb(0.01, weight_decay=0.1)
 SMALL = {
     "nnx-packed": ol.adamw(0.01, master_weights="split8", moment_dtype="packed"),
     "nnx-packed2": ol.lamb(0.01, master_weights="split8", moment_dtype="packed2"),
+    "nnx-muon": ol.with_master_weights(
+        optax.contrib.muon(0.01), storage="split8", moment_dtype=jnp.bfloat16
+    ),
 }
 
 

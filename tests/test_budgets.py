@@ -33,6 +33,7 @@ BUDGETS = {
     "lamb-clipped": (68, 44.1, 0.3),
     "lamb-fp16-scaled": (64, 46.1, 0.3),
     "parts": (40, 40.1, 4.3),
+    "lion-3byte": (19, 12.1, 3),
     "sgd-bf16": (15, 22.1, 0.01),
     "sgd-split": (15, 18.1, 1.2),
     "sgd-2byte": (19, 10.1, 0.01),
@@ -101,19 +102,40 @@ def test_a_large_leaf_stores_no_part_of_its_stochastic_rounding(h100):
     assert found["bytes/param"] <= 20.1
 
 
+def test_muon_with_a_narrow_moment_needs_no_more_scratch_than_in_float32(h100):
+    """The kernels of four layers. Copies of the moments would grow with their number."""
+    shapes = {k: x for k, x in workloads.bert(4).items() if "layer" in k and "kernel" in k}
+    ours, optaxs = (
+        compiled.count_step("h100", shapes, CONTENDERS[x]) for x in ("muon-3byte", "optax.muon")
+    )
+    assert ours["scratch/param"] <= optaxs["scratch/param"] + 0.001  # For the seeds.
+    assert ours["bytes/param"] < optaxs["bytes/param"]
+
+
+@pytest.mark.parametrize("name", ["lion", "muon"])
+def test_a_narrow_moment_adds_no_collective_on_eight_h100s(name, h100):
+    def collectives(contender):
+        shapes = workloads.uniform(1, 1024, 256)
+        program = compiled.compile_step("h100", shapes, contender, compiled.fully_sharded)
+        return len(re.findall(rf" {compiled.COLLECTIVE.pattern}\(", program.as_text()))
+
+    assert collectives(CONTENDERS[f"{name}-3byte"]) <= collectives(CONTENDERS[f"optax.{name}"])
+
+
 def test_an_accumulators_choice_of_moments_fuses_with_their_update(h100):
     shapes = workloads.uniform(2, 768, 3072)
     assert compiled.count_step("h100", shapes, CONTENDERS["lamb-multisteps"])["bytes/param"] <= 56.1
 
 
 def test_small_leaves_add_little_to_the_cpus_program_for_a_large_model():
-    """Its length decides the time to compile it. A leaf on its own takes 250 instructions."""
-    large = {"table": (8192, 1024)}
-    lengths = [
-        compiled.compile_step("cpu", shapes, CONTENDERS["lamb-bf16"]).as_text().count(" = ")
-        for shapes in (large, large | workloads.uniform(32, 768))
-    ]
-    assert lengths[1] - lengths[0] <= 32 * 70
+    """Its length decides the time to compile it. Beside a short table, they are not stacked."""
+
+    def length(rows, leaves):
+        shapes = {"table": (rows, 1024)} | workloads.uniform(leaves, 768)
+        return compiled.compile_step("cpu", shapes, CONTENDERS["lamb-bf16"]).as_text().count(" = ")
+
+    alone = length(8192, 0)
+    assert length(8192, 32) - alone < (length(1024, 32) - alone) / 3
 
 
 @pytest.mark.parametrize("target", ["cpu", "h100"])

@@ -111,6 +111,6 @@ def test_packed_draws_a_warning_from_lamb_alone(recwarn):
     for tx in (ol.adamw(0.1, moment_dtype="packed"), ol.lamb(0.1, moment_dtype="packed2")):
         tx.init(jnp.ones(2))
     assert not recwarn
-    with pytest.warns(UserWarning, match='Use "packed2"') as caught:
+    with pytest.warns(UserWarning, match='Use `moment_dtype="packed2"`') as caught:
         ol.lamb(0.1, moment_dtype="packed")
     assert caught[0].filename == __file__

@@ -108,21 +108,18 @@ def test_wrappers_that_pass_updates_on_need_nothing(name):
     ol.check_precision(EITHER_WAY[name], PARAMS)
 
 
-@pytest.mark.parametrize("name", OPTAX)
+def listed_optimizer(name):
+    """One of `OPTAX` or `CONTRIB`, with options that give them all steps of like size."""
+    if not hasattr(module := contrib if name in CONTRIB else optax, name):
+        pytest.skip("This Optax lacks it.")
+    rates = {"adadelta": 1.0, "lars": 0.1, "rprop": 1e-6} | dict.fromkeys(OWN_RATE, 0.1)
+    options = OPTAX_OPTIONS | {"cocob": {"alpha": 1e4}}  # That limits its steps, and no rate does.
+    return getattr(module, name)(rates.get(name, RATE), **options.get(name, {}))
+
+
+@pytest.mark.parametrize("name", [*OPTAX, *CONTRIB])
 def test_an_optimizer_of_optax_follows_float32(name):
-    if not hasattr(optax, name):
-        pytest.skip("This Optax lacks it.")
-    rate = {"adadelta": 1.0, "lars": 0.1, "rprop": 1e-6}.get(name, RATE)  # For steps of like size.
-    assert errors(getattr(optax, name)(rate, **OPTAX_OPTIONS.get(name, {})), PARAMS)[0] < 1e-4
-
-
-@pytest.mark.parametrize("name", CONTRIB)
-def test_an_optimizer_of_contrib_follows_float32(name):
-    if not hasattr(contrib, name):
-        pytest.skip("This Optax lacks it.")
-    options = {"alpha": 1e4} if name == "cocob" else {}  # That limits its steps, and no rate does.
-    tx = getattr(contrib, name)(0.1 if name in OWN_RATE else RATE, **options)
-    assert errors(tx, PARAMS)[0] < 1e-4
+    assert errors(listed_optimizer(name), PARAMS)[0] < 1e-4
 
 
 def test_private_gradients_are_aggregated_before_the_wrapper():

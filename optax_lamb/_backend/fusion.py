@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental import layout
 
 from optax_lamb._math.rounding import HALF_DTYPES, pass_gradient, round_nearest, widen
 from optax_lamb._tree.dtypes import is_traced
@@ -42,6 +43,26 @@ def following_sharding(x: Array, model: Array) -> Array:
     if not is_traced(model):
         return x
     return jnp.where(False, sharded_like(on_device(model).astype(x.dtype), x), x)
+
+
+def not_before(x: Array, other: Array) -> Array:
+    """`x`, which a GPU cannot finish until it has `other`, an array of the same type.
+
+    It depends on `other` element by element, so it needs no kernel and no collective of its own.
+    """
+    return by_platform(plain=lambda: x, gpu=lambda: jnp.where(opaque(False), other, x))
+
+
+def in_row_major(x: Array) -> Array:
+    """`x`, which a GPU lays out in the usual order, as it does the parameters and the state.
+
+    If `x` was computed transposed, XLA would carry that order on into the encoding of the master
+    and the moment, and keep a transposed copy of each. `jax.export` refuses this by default.
+    """
+    if jax.__version_info__ < (0, 12):  # It makes no such copies, and would gather a split `x`.
+        return x
+    usual = layout.Layout(tuple(range(x.ndim)))
+    return by_platform(plain=lambda: x, gpu=lambda: layout.with_layout_constraint(x, usual))
 
 
 def zeros_like(leaf: Array, dtype: np.dtype) -> Array:

@@ -14,7 +14,7 @@ from optax_lamb._backend import TreeResult
 from optax_lamb._backend.fusion import zeros_like
 from optax_lamb._engine.options import CarriesOptions
 from optax_lamb._engine.step import StoredBuffers
-from optax_lamb._math.randomness import Dice, Key, step_seed
+from optax_lamb._math.randomness import Dice, Key
 from optax_lamb._store import BufferCodec
 from optax_lamb._tree import Params, Tree, checks, empty_variables
 
@@ -50,9 +50,8 @@ class BufferPart:
         if not self.codec.is_random:
             return StoredBuffers(self.codec, fields)
         number = optax.safe_increment(state.count) if self.seeds_from_one else state.count
-        number = number.astype(jnp.uint32)
-        seed = step_seed(self.key, number // self.codec.steps_per_seed)
-        return StoredBuffers(self.codec, fields, Dice(seed, number))
+        dice = Dice.for_step(self.key, number, self.codec.steps_per_seed)
+        return StoredBuffers(self.codec, fields, dice)
 
     def write(self, tree: Params, state: Tree, results: TreeResult) -> Tree:
         fields = (

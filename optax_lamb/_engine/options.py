@@ -32,7 +32,18 @@ class CarriesOptions:
 
 def options_within(state: Tree) -> Iterator[object]:
     """The options of every state in any nesting of states, from the outside in."""
+    return (x.options for x in _carriers(state))
+
+
+def copy_options(state: Tree, rebuilt: Tree) -> Tree:
+    """Returns `rebuilt`, which has the structure of `state`, and now its options too."""
+    for old, new in zip(_carriers(state), _carriers(rebuilt), strict=True):
+        new.carrying(old.options)
+    return rebuilt
+
+
+def _carriers(state: Tree) -> Iterator[CarriesOptions]:
     for node in jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, CarriesOptions)):
         if isinstance(node, CarriesOptions) and isinstance(node, tuple):
-            yield node.options
-            yield from options_within(tuple(node))
+            yield node
+            yield from _carriers(tuple(node))

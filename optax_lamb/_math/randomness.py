@@ -28,6 +28,12 @@ class Dice(NamedTuple):
     seed: Array
     step: Array
 
+    @classmethod
+    def for_step(cls, key: Key, step: Array, steps_per_seed: int) -> "Dice":
+        """The dice of a whole step. Each array salts their seed to get its own."""
+        step = step.astype(jnp.uint32)
+        return cls(step_seed(key, step // steps_per_seed), step)
+
     def roll(self, shape: tuple[int, ...]) -> Array:
         """A uniform uint32 for each position, which is new for each seed."""
         return random_bits(self.seed, shape)

@@ -1,6 +1,7 @@
 """The wrapper that gives master weights to any optimizer."""
 
 import warnings
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,7 @@ from optax_lamb._tree import Params, Tree, dtype_of, is_half
 from optax_lamb._tree.per_leaf import showing_masks
 from optax_lamb._tree.placement import on_device
 from optax_lamb._wrappers.missing_gradients import allow_missing_gradients
+from optax_lamb._wrappers.narrow_moments import NarrowMoments
 
 
 class _GivenSteps(Rule):
@@ -37,6 +39,8 @@ def with_master_weights(
     update_dtype: DTypeLike | None = None,
     key: Key = 0,
     dither: bool = False,
+    moment_dtype: DTypeLike | None = None,
+    moments: Sequence[str] = ("mu", "nu", "trace"),
 ) -> optax.GradientTransformationExtraArgs:
     """Runs any optimizer in float32 on the bfloat16 and float16 leaves of a model:
 
@@ -63,6 +67,10 @@ def with_master_weights(
             Use it for pretrained 16-bit weights: without it, a parameter stays where it is until
             its master has moved by half a gap, so the model lags behind in a short or slow run.
             It needs a residual, and with `"float32"`, `init` must be given the loaded weights.
+        moment_dtype: bfloat16 keeps the inner optimizer's moments in 2 bytes each, rounded without
+            bias, for leaves of any dtype. `inner` sees them in float32.
+        moments: The fields of the inner state that hold those moments, in any nesting. Counts,
+            settings and copies of the weights are never narrowed. `init` warns if no field matches.
 
     >>> tx = optax_lamb.with_master_weights(optax.sgd(2**-12))
     >>> params = grads = jnp.ones(1, jnp.bfloat16)
@@ -72,6 +80,7 @@ def with_master_weights(
     (1.0, 0.999755859375)
     """
     masters = MasterPart(storage, update_dtype, key, dither, argument="storage")
+    narrow_moments = NarrowMoments(moment_dtype, moments, key)
     usual = allow_missing_gradients(optax.with_extra_args_support(inner))
     lookahead = allow_missing_gradients(_on_fast_gradients(optax.with_extra_args_support(inner)))
 
@@ -86,7 +95,7 @@ def with_master_weights(
             inner_state = inner.init(tree.unflatten(_first_masters(masters, tree, residuals)))
         if any(map(is_half, tree.floats.values())):
             _warn_of_overridden_options(masters.options, inner_state)
-        return masters.init(tree, inner_state, residuals)
+        return masters.init(tree, narrow_moments.store(inner_state, params), residuals)
 
     def update(
         updates: Tree, state: Tree, params: Tree = None, **extra: object
@@ -97,7 +106,8 @@ def with_master_weights(
             tx, updates = lookahead, optax.LookaheadParams(updates, updates)
         tree, skip = required_params(params, updates), Skip.offered_to(state)
         grads = tree.gradients(updates)
-        stored, inner_state = masters.read(tree, state)
+        stored, old_inner_state = masters.read(tree, state)
+        inner_state = narrow_moments.decode(old_inner_state, params)
 
         grads = {k: jnp.asarray(x, wide_dtype(dtype_of(tree.floats[k]))) for k, x in grads.items()}
         weights = tree.floats | {
@@ -108,6 +118,9 @@ def with_master_weights(
         with showing_masks(tree):
             arguments = tree.unflatten(grads), inner_state, tree.unflatten(weights)
             steps, inner_state = tx.update(*arguments, **extra)
+        steps, inner_state = narrow_moments.encode(
+            steps, inner_state, old_inner_state, params, state.rounding_step
+        )
 
         steps = tree.gradients(steps, "inner optimizer's update")
         results = step_leaves(_GivenSteps(), tree, steps, skip, stored)

@@ -1,0 +1,162 @@
+"""Keeps the moments of any optimizer in fewer bits between steps."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from optax_lamb._backend.fusion import compute_once_on_cpu, in_row_major, not_before, salted
+from optax_lamb._engine.options import copy_options
+from optax_lamb._math.randomness import Dice, Key, salt
+from optax_lamb._state.entries import Entry, describe
+from optax_lamb._state.roles import Role, needs_all_bits, works_transposed
+from optax_lamb._store import BufferCodec, registry
+from optax_lamb._tree import Tree, boxes, is_half
+from optax_lamb._tree.dtypes import dtype_or_none
+from optax_lamb._tree.paths import is_absent, name_of, with_paths
+from optax_lamb._tree.placement import sharded_like
+
+
+class NarrowMoments:
+    """Applies a buffer codec to the float32 arrays in some fields of a foreign state.
+
+    Without a codec, each method returns the state that it is given.
+    """
+
+    def __init__(self, moment_dtype: DTypeLike | None, fields: Sequence[str], key: Key) -> None:
+        self._codec, self._fields, self._key = _codec_for(moment_dtype), _checked(fields), key
+
+    def store(self, state: Tree, params: Tree) -> Tree:
+        """Narrows the state that the inner optimizer's `init` has returned."""
+        if not (codec := self._codec):
+            return state
+
+        def stored(entry: Entry) -> Array:
+            _refuse_if_unfit(entry)
+            return codec.store((entry.value,))[0] if _is_float32(entry) else entry.value
+
+        entries = describe(state, params)
+        if jax.tree.leaves(params) and not any(map(self._is_moment, entries)):
+            self._warn_of_no_match(entries)
+        return copy_options(state, self._map(stored, state, params))
+
+    def decode(self, state: Tree, params: Tree) -> Tree:
+        """The state as the inner optimizer knows it."""
+        if not (codec := self._codec):
+            return state
+
+        def decoded(entry: Entry) -> Array:
+            if dtype_or_none(entry.value) == codec.stored_dtype:
+                return codec.decode((entry.value,))[0].astype(jnp.float32)
+            if _is_float32(entry) or is_half(entry.value):
+                raise ValueError(
+                    f"The state's {entry} is {entry.value.dtype}, but this optimizer keeps "
+                    f"{codec.stored_dtype}. Use the options that the state was made with; "
+                    "`convert_state` carries a run over to others."
+                )
+            return entry.value
+
+        return self._map(decoded, state, params)
+
+    def encode(
+        self, steps: Tree, state: Tree, old_state: Tree, params: Tree, count: Array
+    ) -> tuple[Tree, Tree]:
+        """The inner optimizer's results, with the state narrow wherever `old_state` was."""
+        if not (codec := self._codec):
+            return steps, state
+        dice = Dice.for_step(self._key, count, codec.steps_per_seed)
+        dice, old_entries = jax.tree.map(compute_once_on_cpu, dice), describe(old_state, params)
+        old_arrays = {x.place: x.value for x in old_entries}
+        step_by_path = {path: x for path, x in with_paths(steps) if not is_absent(x)}
+        for path in [x.path for x in old_entries if works_transposed(x.kind)]:
+            if path in step_by_path:
+                step_by_path[path] = in_row_major(step_by_path[path])
+
+        def encoded(entry: Entry) -> Array:
+            value, old, step = (
+                entry.value,
+                old_arrays.get(entry.place),
+                step_by_path.get(entry.path),
+            )
+            if old is None or dtype_or_none(old) != codec.stored_dtype:
+                return value
+            # A step in several kernels, such as Muon's, reads the old moment more than once. If the
+            # first of them wrote the new one, XLA would have to copy the old one for the others.
+            if isinstance(step, Array) and jax.typeof(step) == jax.typeof(value):
+                value = not_before(value, step)
+            own_salt = salt(name_of(entry.path), name_of((*entry.part, entry.field)))
+            own_dice = dice._replace(seed=salted(dice.seed, own_salt))
+            return sharded_like(_encode(codec, value, own_dice), old)
+
+        return boxes.refilled(steps, [*step_by_path.values()]), self._map(encoded, state, params)
+
+    def _is_moment(self, entry: Entry) -> bool:
+        """A count, a setting or a copy of the weights is none, even if its field is named."""
+        return entry.field in self._fields and _could_be_a_moment(entry)
+
+    def _map(self, function: Callable[[Entry], Array], state: Tree, params: Tree) -> Tree:
+        arrays = [function(x) if self._is_moment(x) else x.value for x in describe(state, params)]
+        return boxes.refilled(state, arrays)
+
+    def _warn_of_no_match(self, entries: list[Entry]) -> None:
+        others = sorted({x.field for x in entries if _could_be_a_moment(x) and x.value.ndim})
+        remedy = f"Name its moments in `moments`; it has {others}." if others else "Leave it out."
+        warnings.warn(
+            f"`moment_dtype` does nothing, because the inner optimizer keeps no moment in "
+            f"{self._fields}. {remedy}",
+            stacklevel=4,
+        )
+
+
+def _codec_for(moment_dtype: DTypeLike | None) -> BufferCodec | None:
+    """None if the moments stay in float32."""
+    reason = " In float16 a second moment underflows."
+    codec = registry.buffer_codec("moment_dtype", moment_dtype, "moments", reason)
+    if codec is None or codec.stored_dtype == jnp.float32:
+        return None
+    if not jnp.issubdtype(codec.stored_dtype, jnp.floating):
+        raise ValueError(
+            f"`with_master_weights` cannot give another optimizer {codec.option} moments. Use "
+            "`moment_dtype=jnp.bfloat16`. For the leaves that Adam steps, put "
+            f"`optax_lamb.scale_by_adam(moment_dtype={codec.option!r})` in an `optax.partition`."
+        )
+    return codec
+
+
+def _checked(fields: Sequence[str]) -> tuple[str, ...]:
+    fields = (fields,) if isinstance(fields, str) else fields
+    if not isinstance(fields, tuple | list) or not all(isinstance(x, str) for x in fields):
+        raise TypeError(f"`moments` must be names of fields, such as ('mu',); got {fields!r}.")
+    return tuple(fields)
+
+
+def _could_be_a_moment(entry: Entry) -> bool:
+    dtype = dtype_or_none(entry.value)
+    is_real = dtype is not None and jnp.issubdtype(dtype, jnp.floating)
+    return is_real and entry.kind is not None and entry.role is Role.LEARNED
+
+
+def _is_float32(entry: Entry) -> bool:
+    """A float64 moment is wide by the user's choice, and stays so."""
+    return dtype_or_none(entry.value) == jnp.float32
+
+
+def _refuse_if_unfit(entry: Entry) -> None:
+    if is_half(entry.value):
+        raise ValueError(
+            f"The inner optimizer narrows {entry} itself, and so does `moment_dtype`. Leave out "
+            "its option, such as `mu_dtype`."
+        )
+    if reason := needs_all_bits(entry.kind):
+        raise ValueError(
+            f"`moment_dtype` cannot narrow {entry}: {reason}. Take it out of `moments`."
+        )
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)  # Traced once for each type of leaf.
+def _encode(codec: BufferCodec, value: Array, dice: Dice) -> Array:
+    return codec.encode((value,), [dice])[0]
