@@ -9,16 +9,18 @@ import common
 import train_transformer
 import workloads
 
-MODES = [mode for mode in train_transformer.MODES if "fp32" not in mode]
-
 
 def main(argv: list[str] | None = None) -> None:
     parser = workloads.argument_parser(__doc__)
     parser.add_argument("--seeds", type=common.positive_int, default=3)
     parser.add_argument("--steps", type=common.positive_int, default=train_transformer.STEPS)
     parser.add_argument("--optimizer", choices=train_transformer.LEARNING_RATES, default="lamb")
-    parser.add_argument("--only", nargs="+", choices=train_transformer.MODES, default=MODES)
+    parser.add_argument("--only", nargs="+", choices=train_transformer.MODES)
     args = parser.parse_args(argv)
+    offered = train_transformer.modes_of(args.optimizer)
+    if unknown := set(args.only or ()) - set(offered):
+        parser.error(f"--optimizer {args.optimizer} has no mode {unknown}. Choose from {offered}.")
+    modes = args.only or [mode for mode in offered if "fp32" not in mode]
     text, seeds = common.read_text(None), range(args.seeds)
 
     def end(mode: str, seed: int) -> float:
@@ -26,7 +28,7 @@ def main(argv: list[str] | None = None) -> None:
             args.steps
         ]
 
-    losses = {mode: np.array([end(mode, s) for s in seeds]) for mode in ("optax-fp32", *args.only)}
+    losses = {mode: np.array([end(mode, s) for s in seeds]) for mode in ("optax-fp32", *modes)}
     rows = []
     for mode, loss in losses.items():
         excess = 100 * (loss / losses["optax-fp32"] - 1)

@@ -16,7 +16,7 @@ import common
 import optax_lamb
 
 WIDTH, LAYERS, HEADS, CONTEXT, BATCH = 64, 2, 2, 48, 32
-STEPS, LEARNING_RATES = 1000, {"lamb": 0.002, "adamw": 0.0003}
+STEPS, LEARNING_RATES = 1000, {"lamb": 0.002, "adamw": 0.0003, "muon": 0.001, "lion": 0.0001}
 
 # The dtype of the parameters, and the optimizer's options. Bytes are of state per parameter.
 MODES: dict[str, tuple[Any, dict[str, Any]]] = {
@@ -32,6 +32,15 @@ MODES: dict[str, tuple[Any, dict[str, Any]]] = {
     "fp32": (jnp.float32, {}),
     "optax-fp32": (jnp.float32, {}),
     "optax-bf16": (jnp.bfloat16, {}),
+}
+# Muon and Lion come from Optax, and get the same modes from `with_master_weights`. They keep one
+# moment, so bfloat16 makes it as small as the packed pair of LAMB and AdamW.
+WRAPPED_MODES: dict[str, dict[str, Any]] = {
+    **{mode: {} for mode in ("bf16", "fp16", "fp32")},
+    "split": {"storage": "split"},
+    "3-byte": {"storage": "split8", "moment_dtype": jnp.bfloat16},
+    "2-byte": {"storage": "stochastic", "moment_dtype": jnp.bfloat16},
+    "no-master": {"storage": None},
 }
 LOSING = ("no-master", "optax-bf16")  # These are here to show what lost steps cost.
 
@@ -73,16 +82,43 @@ def schedule(peak: float, steps: int) -> optax.Schedule:
     return optax.warmup_cosine_decay_schedule(0, peak, steps // 10, steps)
 
 
+def muon_axes(params: Any) -> Any:
+    """Which axes of each kernel in the blocks are its inputs and outputs. AdamW takes the rest."""
+
+    def axes(path: Any, leaf: jax.Array) -> optax.contrib.MuonDimensionNumbers | None:
+        name = jax.tree_util.keystr(path)
+        if "blocks" not in name or "kernel" not in name:
+            return None
+        inputs = leaf.ndim - 1 if "out" in name else 1  # Attention has an axis for its heads.
+        every = tuple(range(leaf.ndim))
+        return optax.contrib.MuonDimensionNumbers(every[:inputs], every[inputs:])
+
+    return jax.tree.map_with_path(axes, params)
+
+
+def modes_of(optimizer: str) -> list[str]:
+    is_ours = hasattr(optax_lamb, optimizer)
+    return [mode for mode in MODES if is_ours or mode in WRAPPED_MODES or mode.startswith("optax")]
+
+
+def in_mode(mode: str, optimizer: str, rates: optax.Schedule) -> optax.GradientTransformation:
+    decay = {"weight_decay": 0.01, "mask": optax_lamb.exclude_by_name("^bias$", "^scale$")}
+    if hasattr(optax_lamb, optimizer) and not mode.startswith("optax"):
+        return getattr(optax_lamb, optimizer)(rates, **decay, **MODES[mode][1])
+    if optimizer == "muon":  # It decays only its own matrices.
+        tx = optax.contrib.muon(rates, weight_decay=0.01, muon_weight_dimension_numbers=muon_axes)
+    else:
+        tx = getattr(optax, optimizer)(rates, **decay)
+    if mode.startswith("optax"):
+        return tx
+    return optax_lamb.with_master_weights(tx, **WRAPPED_MODES[mode])
+
+
 def make_optimizer(
     mode: str, steps: int, rate: float | None = None, optimizer: str = "lamb"
 ) -> optax.GradientTransformation:
-    factory = getattr(optax if mode.startswith("optax") else optax_lamb, optimizer)
     rates = schedule(rate or LEARNING_RATES[optimizer], steps)
-    mask = optax_lamb.exclude_by_name("^bias$", "^scale$")
-    tx = optax.chain(
-        optax_lamb.rescale_and_clip(max_norm=1.0),
-        factory(rates, weight_decay=0.01, mask=mask, **MODES[mode][1]),
-    )
+    tx = optax.chain(optax_lamb.rescale_and_clip(max_norm=1.0), in_mode(mode, optimizer, rates))
     return optax_lamb.with_loss_scaling(tx) if mode == "fp16" else tx
 
 
@@ -151,7 +187,9 @@ def plot(curves: dict[str, dict[int, float]], path: Path, optimizer: str = "lamb
     for (mode, curve), style in zip(curves.items(), ("-", "--", "-."), strict=False):
         steps, losses = zip(*list(curve.items())[1:], strict=True)
         library = "optax" if mode.startswith("optax") else "optax_lamb"
-        name = f"{library}.{optimizer}, {mode.removeprefix('optax-')}"
+        is_wrapped = library == "optax_lamb" and not hasattr(optax_lamb, optimizer)
+        source = f"with_master_weights({optimizer})" if is_wrapped else f"{library}.{optimizer}"
+        name = f"{source}, {mode.removeprefix('optax-')}"
         axes.plot(steps, losses, style, label=f"{name}: {losses[-1]:.3f}")
     axes.set(xlabel="step", ylabel="held-out loss (nats per character)")
     axes.legend()
@@ -173,6 +211,10 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--compare", action="store_true", help="also train Optax's own, and plot")
     parser.add_argument("--out", type=Path, default=Path("runs"), help="the folder for the plot")
     args = parser.parse_args(argv)
+    if args.mode not in (modes := modes_of(args.optimizer)):
+        parser.error(
+            f"--optimizer {args.optimizer} has no --mode {args.mode}. Choose from {modes}."
+        )
 
     text = common.read_text(args.text)
     settings = args.steps, args.seed, args.learning_rate, args.optimizer
@@ -180,8 +222,8 @@ def main(argv: list[str] | None = None) -> None:
         train(text, args.mode, *settings)
         return
     common.make_folder(args.out)
-    modes = dict.fromkeys([args.mode, "optax-fp32", "optax-bf16"])
-    curves = {mode: train(text, mode, *settings) for mode in modes}
+    compared = dict.fromkeys([args.mode, "optax-fp32", "optax-bf16"])
+    curves = {mode: train(text, mode, *settings) for mode in compared}
     plot(curves, args.out / "comparison.png", args.optimizer)
 
 

@@ -1,7 +1,10 @@
+import math
 import re
 
+import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import common
 import large_batch
@@ -28,11 +31,27 @@ def test_bf16_training_follows_fp32_only_with_a_master(tmp_path, capsys, checked
     assert (tmp_path / "comparison.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize(("mode", "optimizer"), [("fp16", "lamb"), ("2-byte", "adamw")])
+@pytest.mark.parametrize(
+    ("mode", "optimizer"), [("fp16", "lamb"), ("2-byte", "adamw"), ("3-byte", "muon")]
+)
 def test_other_modes_learn_the_users_text(mode, optimizer, checked):
     curve = train_transformer.train(TEXT, mode, steps=40, rate=0.01, optimizer=optimizer)
     assert curve[40] < 0.7 * curve[0]
     assert checked.call_count == 1
+
+
+def test_muon_takes_the_blocks_kernels_as_matrices_and_only_its_own_modes(capsys):
+    params = nnx.state(nnx.eval_shape(lambda: train_transformer.Transformer(9, 64, "float32", 0)))
+    axes = jax.tree.structure(params).flatten_up_to(train_transformer.muon_axes(params))
+    matrices = [
+        tuple(math.prod(leaf.shape[a] for a in side) for side in x)
+        for leaf, x in zip(jax.tree.leaves(params), axes, strict=True)
+        if x
+    ]
+    assert matrices == [*[(64, 64)] * 4, (256, 64), (64, 256)]
+    with pytest.raises(SystemExit):
+        train_transformer.main(["--optimizer", "muon", "--mode", "5-byte"])
+    assert "muon has no --mode 5-byte" in capsys.readouterr().err
 
 
 def test_a_windows_file_reads_like_a_clean_one(tmp_path):
