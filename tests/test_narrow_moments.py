@@ -1,7 +1,9 @@
 """`moment_dtype` and `moments` of `with_master_weights`."""
 
+from collections import namedtuple
 from typing import NamedTuple
 
+import flax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -63,6 +65,31 @@ def test_a_parameter_or_a_label_with_a_moments_name_is_no_field(container):
     assert narrow_paths(state) == {"inner_states/nu/inner_state/1/trace/mu"}
 
 
+@flax.struct.dataclass
+class UsersClass:
+    mu: object
+    nu: float
+    start: object
+
+
+@pytest.mark.parametrize("container", [dict, UsersClass, namedtuple("UsersTuple", "mu nu start")])
+def test_a_users_own_state_has_its_moment_narrowed_and_its_scalar_kept(container):
+    def init(params):
+        return container(mu=optax.tree.zeros_like(params), nu=0.9, start=params)
+
+    def update(grads, state, params):
+        old = state if container is dict else {x: getattr(state, x) for x in ("mu", "nu", "start")}
+        mu = optax.tree.add_scale(grads, old["nu"], old["mu"])
+        return mu, container(**old | {"mu": mu})
+
+    inner = optax.chain(optax.GradientTransformation(init, update), optax.scale(-0.01))
+    params, *grads = ({"mu": x["w"]} for x in (PARAMS, *GRADS))
+    found = run(narrowed(inner), params, grads)
+    assert narrow_paths(found[1]) == {"0/mu/mu"}
+    wanted = masters(run(ol.with_master_weights(optax.sgd(0.01, 0.9)), params, grads))
+    assert relative_distance(masters(found), wanted, params) < 0.01
+
+
 def test_counts_settings_and_copies_stay_even_if_they_are_named():
     inner = optax.inject_hyperparams(contrib.schedule_free_adamw, ("state_dtype", "warmup_steps"))
     tx = narrowed(inner(0.1), moments=["nu", "z", "count", "b1", "hyperparams"])
@@ -100,7 +127,7 @@ def test_a_leaf_with_no_gradient_keeps_its_moments():
     assert (after["w"] != before["w"]).any()
 
 
-def test_boxes_at_init_need_not_be_there_at_update():
+def test_linens_boxes_change_no_bit():
     tx = narrowed(optax.lion(0.1))
     boxed = jax.tree.map(lambda x: nn.Partitioned(x, (None,) * x.ndim), PARAMS)
     grads = [jax.tree.unflatten(jax.tree.structure(boxed), jax.tree.leaves(x)) for x in GRADS]

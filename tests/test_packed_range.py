@@ -49,7 +49,7 @@ def shares_along_float32(shape, layer_axes):
         pytest.param((1024,), 0, 0.98, 0.9, id="scanned layers"),
         pytest.param((128, 8), (0, 1), 0.98, 0.9, id="layers of 8 elements"),
         # A scalar's step is only a sign, so noise in a `mu` near zero turns the whole step round.
-        pytest.param((1024,), (0, 1), 0.93, 0.85, id="scalars"),
+        pytest.param((1024,), (0, 1), 0.94, 0.89, id="scalars"),
     ],
 )
 def test_lambs_step_follows_float32s(shape, layer_axes, steady, changed):

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 import optax
 
 from optax_lamb._engine import MasterWeightsState
@@ -17,6 +18,7 @@ from optax_lamb._state.codecs import MOMENTS, buffer_codec_of, buffer_fields, ma
 from optax_lamb._state.roles import INNER_FIELDS, Role, is_optax, role_of
 from optax_lamb._store import BufferCodec, MasterCodec
 from optax_lamb._tree import Path, Tree, boxes, dtype_of
+from optax_lamb._tree.dtypes import is_array
 from optax_lamb._tree.paths import is_absent, name_of, with_paths
 
 WRONG_PARAMS = "Pass the parameters that this state was made for."
@@ -44,14 +46,15 @@ class Entry(NamedTuple):
     @property
     def place(self) -> Path:
         """The whole way to it."""
-        return (*self.part, self.field, *self.path) if self.kind else self.part
+        return (*self.part, self.field, *self.path) if self.field else self.part
 
     @property
     def holds_both_moments(self) -> bool:
         return isinstance(self.codec, BufferCodec) and self.codec.state_class is not None
 
     def __str__(self) -> str:
-        text = f"`{self.kind.__name__}.{self.field}`" if self.kind else "an array"
+        owner = f"{self.kind.__name__}." if self.kind else ""
+        text = f"`{owner}{self.field}`" if self.field else "an array"
         text += f" of leaf '{name_of(self.path)}'" if self.path else ""
         return text + (f" in '{name_of(self.groups)}'" if self.groups else "")
 
@@ -107,6 +110,23 @@ def describe_moments_apart(state: Tree, params: Tree) -> list[Entry]:
         fields = MOMENTS if entry.holds_both_moments else [entry.field]
         found += [entry._replace(field=field) for field in fields]
     return found
+
+
+def describe_by_field(state: Tree, params: Tree) -> list[Entry]:
+    """As `describe`, but it also finds fields in a state that is a dictionary or a user's class.
+
+    There, a field is the key under which an array has a parameter's path and shape.
+    """
+    shapes = {path: np.shape(x) for path, x in with_paths(params) if is_array(x)}
+
+    def with_field(entry: Entry) -> Entry:
+        for depth in range(1, len(entry.path) + 1):
+            if shapes.get(path := entry.path[depth:]) == np.shape(entry.value):
+                part = entry.part[: len(entry.part) - len(path) - 1]
+                return entry._replace(field=entry.path[depth - 1], path=path, part=part)
+        return entry
+
+    return [x if x.kind else with_field(x) for x in describe(state, params)]
 
 
 def describe_residuals(state: Tree) -> list[Entry]:

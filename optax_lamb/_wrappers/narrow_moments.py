@@ -6,16 +6,17 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
 from optax_lamb._backend.fusion import compute_once_on_cpu, in_row_major, not_before, salted
 from optax_lamb._engine.options import copy_options
 from optax_lamb._math.randomness import Dice, Key, salt
-from optax_lamb._state.entries import Entry, describe
+from optax_lamb._state.entries import Entry, describe_by_field
 from optax_lamb._state.roles import Role, needs_all_bits, works_transposed
 from optax_lamb._store import BufferCodec, registry
-from optax_lamb._tree import Tree, boxes, is_half
+from optax_lamb._tree import Tree, boxes, is_complex, is_half, is_trainable
 from optax_lamb._tree.dtypes import dtype_or_none
 from optax_lamb._tree.paths import is_absent, name_of, with_paths
 from optax_lamb._tree.placement import sharded_like
@@ -39,7 +40,7 @@ class NarrowMoments:
             _refuse_if_unfit(entry)
             return codec.store((entry.value,))[0] if _is_float32(entry) else entry.value
 
-        entries = describe(state, params)
+        entries = describe_by_field(state, params)
         if jax.tree.leaves(params) and not any(map(self._is_moment, entries)):
             self._warn_of_no_match(entries)
         return copy_options(state, self._map(stored, state, params))
@@ -69,19 +70,21 @@ class NarrowMoments:
         if not (codec := self._codec):
             return steps, state
         dice = Dice.for_step(self._key, count, codec.steps_per_seed)
-        dice, old_entries = jax.tree.map(compute_once_on_cpu, dice), describe(old_state, params)
+        dice, old_entries = (
+            jax.tree.map(compute_once_on_cpu, dice),
+            describe_by_field(old_state, params),
+        )
         old_arrays = {x.place: x.value for x in old_entries}
-        step_by_path = {path: x for path, x in with_paths(steps) if not is_absent(x)}
-        for path in [x.path for x in old_entries if works_transposed(x.kind)]:
-            if path in step_by_path:
-                step_by_path[path] = in_row_major(step_by_path[path])
+        transposed = {x.path for x in old_entries if works_transposed(x.kind)}
+        step_by_path = {
+            path: in_row_major(x) if path in transposed else x
+            for path, x in with_paths(steps)
+            if not is_absent(x)
+        }
 
         def encoded(entry: Entry) -> Array:
-            value, old, step = (
-                entry.value,
-                old_arrays.get(entry.place),
-                step_by_path.get(entry.path),
-            )
+            value, step = entry.value, step_by_path.get(entry.path)
+            old = old_arrays.get(entry.place)
             if old is None or dtype_or_none(old) != codec.stored_dtype:
                 return value
             # A step in several kernels, such as Muon's, reads the old moment more than once. If the
@@ -99,11 +102,13 @@ class NarrowMoments:
         return entry.field in self._fields and _could_be_a_moment(entry)
 
     def _map(self, function: Callable[[Entry], Array], state: Tree, params: Tree) -> Tree:
-        arrays = [function(x) if self._is_moment(x) else x.value for x in describe(state, params)]
+        arrays = [
+            function(x) if self._is_moment(x) else x.value for x in describe_by_field(state, params)
+        ]
         return boxes.refilled(state, arrays)
 
     def _warn_of_no_match(self, entries: list[Entry]) -> None:
-        others = sorted({x.field for x in entries if _could_be_a_moment(x) and x.value.ndim})
+        others = sorted({x.field for x in entries if _could_be_a_moment(x) and np.ndim(x.value)})
         remedy = f"Name its moments in `moments`; it has {others}." if others else "Leave it out."
         warnings.warn(
             f"`moment_dtype` does nothing, because the inner optimizer keeps no moment in "
@@ -135,9 +140,10 @@ def _checked(fields: Sequence[str]) -> tuple[str, ...]:
 
 
 def _could_be_a_moment(entry: Entry) -> bool:
-    dtype = dtype_or_none(entry.value)
-    is_real = dtype is not None and jnp.issubdtype(dtype, jnp.floating)
-    return is_real and entry.kind is not None and entry.role is Role.LEARNED
+    """A lone scalar is none: it may be a setting that we do not know, and would save nothing."""
+    is_real = is_trainable(entry.value) and not is_complex(entry.value)
+    is_lone_scalar = not entry.path and not np.ndim(entry.value)
+    return is_real and bool(entry.field) and entry.role is Role.LEARNED and not is_lone_scalar
 
 
 def _is_float32(entry: Entry) -> bool:
