@@ -23,7 +23,7 @@ BUDGETS = {
     "lamb-split": (41, 38.1, 1.2),
     "lamb-4byte": (45, 20.1, 0.3),
     "lamb-3byte": (47, 17.1, 1.2),
-    "lamb-2byte": (48, 14.1, 0.3),
+    "lamb-2byte": (47, 14.1, 0.3),
     "lamb-3byte-old": (47, 17.1, 1.2),
     "adamw-bf16": (17, 30.1, 0.01),
     "adamw-3byte": (21, 12.1, 1.2),

@@ -64,11 +64,11 @@ def _finish(task: Task, leaf: Leaf, measure: Array | None) -> LeafResult:
 def _sum_rows(task: Task, leaf: Leaf, layout: Layout) -> Sequence[Array]:
     """The GPU's first stage: the sum of each row, or for a small leaf just the squares."""
     squares = sums.squares(task, leaf)
-    if sums.is_small(leaf.value):
-        return squares
     # A kernel can update the buffers in place only if it holds a single reduction. Two real sums
     # are one complex sum.
     x, axes = squares[0] if len(squares) == 1 else lax.complex(*squares), _row_axes(layout)
+    if sums.is_small(leaf.value):
+        return [x]  # Complex too, so that on a mesh all the sums can share one collective.
     # XLA does not fuse a sum that has too few rows to occupy the GPU, so a leaf of middling size is
     # cut into many short rows. With buffers that are slow to decode, it asks for more rows still.
     middling, row = (256, 2 * _ROW) if task.decodes_buffers_slowly() else (16, _ROW)
