@@ -11,9 +11,11 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from flax import nnx
 
+import llama
 import optax_lamb
-from helpers import HOST_MEMORY_WORKS
+from helpers import HOST_MEMORY_WORKS, stepper
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -44,6 +46,42 @@ def test_the_code_of_a_page_runs_and_its_stacks_lose_no_steps(page, tmp_path, mo
     for tx, params in stacks.values():
         leaves = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jnp.bfloat16), params)
         optax_lamb.check_precision(tx, leaves)
+
+
+def test_the_muon_recipe_trains_a_whole_language_model_in_three_bytes():
+    namespace = {"jax": jax, "jnp": jnp, "optax": optax, "optax_lamb": optax_lamb}
+    (block,) = (x for x in code_of(ROOT / "docs/recipes.md") if "def three_byte_muon" in x)
+    exec(block.split("\n\n\n")[0], namespace)
+    config = llama.Config(
+        16, 32, 48, 2, 4, 2, 8, 8, 1e-6, 100.0, llama.RopeScaling(), False, ("q_proj",), False
+    )
+    graph, start = nnx.split(llama.Llama(config, None, jnp.bfloat16, nnx.Rngs(0)))
+    rows = jax.random.randint(jax.random.key(0), (8, 9), 0, config.vocab_size)
+
+    def loss(params):
+        logits = nnx.merge(graph, params)(rows[:, :-1])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:]).mean()
+
+    def gain(tx, params):
+        def step(carry, _):
+            return stepper(tx)(*carry, jax.grad(loss)(carry[0])), None
+
+        (end, _), _ = jax.lax.scan(step, (params, tx.init(params)), length=100)
+        return float(loss(params) - loss(end))
+
+    def plain_optax(rate):
+        def axes(params):
+            matrix = optax.contrib.MuonDimensionNumbers(1, 2)
+            return jax.tree.map(lambda x: matrix if x.ndim == 3 else None, params)
+
+        return optax.contrib.muon(rate, muon_weight_dimension_numbers=axes)
+
+    tx = namespace["three_byte_muon"](2e-4)
+    state = jax.tree.leaves(jax.eval_shape(tx.init, start))
+    assert sum(x.size * x.dtype.itemsize for x in state if x.size > 3) == 3 * optax.tree.size(start)
+    wanted = gain(plain_optax(2e-4), optax.tree.cast(start, jnp.float32))
+    assert gain(tx, start) == pytest.approx(wanted, rel=0.03)
+    assert gain(plain_optax(2e-4), start) < 0.8 * wanted
 
 
 @pytest.mark.parametrize("name", PUBLIC)
