@@ -5,9 +5,11 @@ computes the squares, and differs by platform. The second adds those up. Both pa
 optimizer's direction, because that is cheaper than storing it, so XLA must be kept from sharing it.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -47,6 +49,7 @@ def long_sum(x: Array, axes: Sequence[int]) -> Array:
     return x.sum(together, keepdims=True)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def jointly(arrays: Sequence[Array], axis: int) -> Sequence[Array]:
     """Sums one or two arrays along an axis in a single loop.
 
@@ -57,7 +60,15 @@ def jointly(arrays: Sequence[Array], axis: int) -> Sequence[Array]:
     pair = lax.reduce(
         (arrays[0], arrays[-1]), zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), [axis]
     )
-    return pair if len(arrays) == 2 else [lax.max(*pair)]
+    return list(pair) if len(arrays) == 2 else [lax.max(*pair)]
+
+
+@jointly.defjvp
+def _derivative_of_sums(
+    axis: int, primals: tuple[Sequence[Array]], tangents: tuple[Sequence[Array]]
+) -> tuple[Sequence[Array], Sequence[Array]]:
+    """JAX's own rule would slice the axis, which it cannot do if that is split over a mesh."""
+    return jointly(primals[0], axis), [x.sum(axis) for x in tangents[0]]
 
 
 def depending_on(one: Array, leaf: Leaf) -> Leaf:
