@@ -138,6 +138,12 @@ def test_small_leaves_add_little_to_the_cpus_program_for_a_large_model():
     assert length(8192, 32) - alone < (length(1024, 32) - alone) / 3
 
 
+def test_hundreds_of_small_leaves_with_packed_moments_make_a_short_program():
+    """The compiler's memory grows with its length. Apart, a leaf takes over 240 instructions."""
+    program = compiled.compile_step("cpu", workloads.uniform(272, 1024), CONTENDERS["lamb-3byte"])
+    assert program.as_text().count(" = ") < 272 * 120
+
+
 @pytest.mark.parametrize("target", ["cpu", "h100"])
 def test_the_timed_loop_repeats_the_whole_step_and_adds_only_a_counter(target, request):
     if target == "h100":

@@ -22,6 +22,7 @@ _RUN = 8  # The elements in a partial sum. Shorter runs need more scratch; longe
 _LANES = 8  # The elements of a run lie this far apart, so that one vector adds this many runs.
 _STACK = 16  # The number of small leaves that are stacked into one array.
 _STACKING_COST = 2**13  # Stacking a leaf takes about as long as a step on this many elements.
+_MOST_SLOW_LEAVES = 256  # With buffers that are slow to decode, each takes 12 MB to compile alone.
 
 
 def can_run(groups: list[list[Leaf]]) -> bool:
@@ -35,7 +36,7 @@ def can_run(groups: list[list[Leaf]]) -> bool:
 
 
 def run_groups(task: Task, groups: list[list[Leaf]]) -> list[GroupResult]:
-    token, stacks_pay = fusion.opaque(jnp.float32(1)), _stacks_pay(groups)
+    token, stacks_pay = fusion.opaque(jnp.float32(1)), _stacks_pay(task, groups)
     found = []
     for group in groups:
         count, turns = len(group), []
@@ -67,15 +68,17 @@ def _can_stack(group: list[Leaf]) -> bool:
     )
 
 
-def _stacks_pay(groups: list[list[Leaf]]) -> bool:
+def _stacks_pay(task: Task, groups: list[list[Leaf]]) -> bool:
     """Whether small leaves are so little of the tree that stacking them adds under 1/16 to a step.
 
     A stack is far less to compile than its leaves, but they must be copied in and out on every
-    step. That is worth it for the biases of a large model, and not if the tree is mostly biases.
+    step. That is worth it for the biases of a large model, and not if the tree is mostly biases,
+    unless they would exhaust the compiler's memory.
     """
     stacked = sum(len(group) for group in groups if _can_stack(group))
     elements = sum(len(group) * np.size(group[0].value) for group in groups)
-    return 16 * stacked * _STACKING_COST <= elements
+    is_too_many = task.decodes_buffers_slowly() and stacked > _MOST_SLOW_LEAVES
+    return is_too_many or 16 * stacked * _STACKING_COST <= elements
 
 
 @jax.jit
