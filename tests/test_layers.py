@@ -4,7 +4,10 @@ import ast
 import re
 from pathlib import Path
 
+import jax
+
 import optax_lamb
+from optax_lamb._optimizers.lamb import DecoupledLambRule, LambRule
 
 PACKAGE = Path(optax_lamb.__file__).parent
 LAYERS = "_math _tree _backend _store _engine _optimizers _state _wrappers _check".split()  # noqa: SIM905
@@ -60,3 +63,11 @@ def test_a_codec_is_named_only_in_its_own_file():
 def test_there_are_no_other_side_channels():
     assert files_with(r"ContextVar\(") == {"_store/skipping.py", "_tree/per_leaf.py"}
     assert files_with("traceback|inspect") == {"_tree/empty_variables.py"}
+
+
+def test_rules_with_the_same_fields_never_share_a_cached_trace():
+    """`jax.jit` finds its traces by comparing structures."""
+    coupled, decoupled = (jax.tree.structure(x(1, 2, 3)) for x in (LambRule, DecoupledLambRule))
+    assert coupled != decoupled
+    assert coupled == jax.tree.structure(LambRule(4, 5, 6))
+    assert not files_with(r"register_dataclass\(")

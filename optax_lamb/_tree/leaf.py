@@ -1,7 +1,7 @@
 """One parameter with all that a step needs of it."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
 
 import jax
@@ -16,7 +16,20 @@ class Record:
     """The base of immutable dataclasses that are pytrees, and so can be passed to `jax.jit`."""
 
     def __init_subclass__(cls) -> None:
-        jax.tree_util.register_dataclass(dataclasses.dataclass(cls, frozen=True))  # type: ignore[call-overload]
+        # With `register_dataclass`, two classes that have the same fields get equal structures. Now
+        # and then, `jax.jit` would then run one rule's cached trace for the other.
+        fields = dataclasses.fields(dataclasses.dataclass(cls, frozen=True))  # type: ignore[call-overload,arg-type]
+        statics = [x.name for x in fields if x.metadata.get("static")]
+        children = [x.name for x in fields if x.name not in statics]
+
+        def flatten(record: Record) -> tuple[list[Any], tuple[Any, ...]]:
+            values = vars(record)
+            return [values[x] for x in children], tuple(values[x] for x in statics)
+
+        def unflatten(static_values: tuple[Any, ...], values: Iterable[Any]) -> Record:
+            return cls(**dict(zip([*statics, *children], [*static_values, *values], strict=True)))
+
+        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
 
     def replace(self, **changes: Any) -> Self:
         return type(self)(**vars(self) | changes)
