@@ -8,12 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import optax_lamb as ol
 from codec_table import MASTERS
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 HOST_MEMORY_WORKS = jax.__version_info__ >= (0, 10)  # Under `jit` and on explicit axes too.
+IS_OLDEST_OPTAX = optax.__version__ == "0.2.5"
+needs_muon_axes = pytest.mark.skipif(IS_OLDEST_OPTAX, reason="Its Muon takes only plain matrices.")
 STORAGES = tuple(MASTERS)
 SHAPES = {"kernel": (5, 7), "twin": (5, 7), "bias": (7,), "scalar": ()}
 _ORDER = jax.make_user_context()  # JAX keeps the traces for each of its values apart.

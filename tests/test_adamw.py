@@ -11,6 +11,7 @@ import optax_lamb as ol
 from helpers import (
     BF16,
     F32,
+    IS_OLDEST_OPTAX,
     assert_close,
     gradients,
     masters,
@@ -27,7 +28,7 @@ EVERY_OPTION = {
     "b2": 0.9,
     "eps": 0.1,
     "eps_root": 0.01,
-    "weight_decay": 0.5 if optax.__version__ == "0.2.5" else optax.linear_schedule(0.5, 0.1, 5),
+    "weight_decay": 0.5 if IS_OLDEST_OPTAX else optax.linear_schedule(0.5, 0.1, 5),
     "mask": {"kernel": True, "bias": False},
     "nesterov": True,
 }

@@ -89,7 +89,8 @@ def test_a_parameter_named_like_a_field_is_no_mode():
 
 
 def test_all_that_is_usually_saved_with_a_state_passes(tmp_path):
-    tx = optax.selective_transform(ol.lamb(0.1), freeze_mask={k: k == "bias" for k in PARAMS})
+    frozen = {name: name == "bias" for name in PARAMS}
+    tx = optax.transforms.selective_transform(ol.lamb(0.1), freeze_mask=frozen)
     fresh = TrainState.create(apply_fn=None, params=PARAMS, tx=tx)  # Its step is a Python int.
     later = jax.jit(lambda x: x.apply_gradients(grads=PARAMS))(fresh)
     others = {"key": jax.random.key(0), "losses": np.zeros(3), "epoch": 2, "best": 0.5}

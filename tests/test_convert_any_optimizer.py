@@ -5,12 +5,22 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from optax import contrib
 
 import optax_lamb as ol
-from helpers import BF16, F32, assert_same_bits, gradients, masters, random_tree, run
+from helpers import (
+    BF16,
+    F32,
+    IS_OLDEST_OPTAX,
+    assert_same_bits,
+    gradients,
+    masters,
+    random_tree,
+    run,
+)
 from helpers import relative_distance as distance
 from test_stacks import CONTRIB, EITHER_WAY, LOSING, OPTAX, OPTAX_OPTIONS, TO_WRAP
 
@@ -24,7 +34,10 @@ WITHOUT_A_COUNT = {
     *["optimistic_gradient_descent", "polyak_sgd", "rmsprop", "schedule_free_sgd"],
     *["sign_sgd", "signum"],
 }
-EXTRA_ARGS = {"value": 1.0, "obj_fn": lambda params: optax.tree.norm(params, squared=True)}
+EXTRA_ARGS = {
+    "value": np.float32(1),
+    "obj_fn": lambda params: optax.tree.norm(params, squared=True),
+}
 
 
 def optimizer(name):
@@ -108,6 +121,7 @@ def test_a_new_wrapper_starts_afresh_from_the_masters():
     assert converted(lambda tx: contrib.sam(tx, optax.sgd(0.1))).opt_state[0].count == 3
 
 
+@pytest.mark.skipif(IS_OLDEST_OPTAX, reason="Its DoG makes the copy on the first step.")
 def test_a_copy_of_the_weights_does_not_take_a_new_dither_for_a_move():
     half, dog = optax.tree.cast(PARAMS, BF16), contrib.dog()
     found = ol.convert_state(dog.init(half), half, ol.with_master_weights(dog, dither=True))

@@ -15,7 +15,7 @@ from flax import nnx
 
 import llama
 import optax_lamb
-from helpers import HOST_MEMORY_WORKS, stepper
+from helpers import HOST_MEMORY_WORKS, IS_OLDEST_OPTAX, needs_muon_axes, stepper
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -39,6 +39,8 @@ def test_the_code_of_a_page_runs_and_its_stacks_lose_no_steps(page, tmp_path, mo
     for block in code_of(page):
         if "pinned_host" in block and not HOST_MEMORY_WORKS:
             continue
+        if IS_OLDEST_OPTAX and re.search("selective_transform|MuonDimensionNumbers", block):
+            continue
         exec(compile(block, str(page), "exec"), namespace)
         for name in STACKS & set(namespace):
             if "params" in namespace:
@@ -48,6 +50,7 @@ def test_the_code_of_a_page_runs_and_its_stacks_lose_no_steps(page, tmp_path, mo
         optax_lamb.check_precision(tx, leaves)
 
 
+@needs_muon_axes
 def test_the_muon_recipe_trains_a_whole_language_model_in_three_bytes():
     namespace = {"jax": jax, "jnp": jnp, "optax": optax, "optax_lamb": optax_lamb}
     (block,) = (x for x in code_of(ROOT / "docs/recipes.md") if "def three_byte_muon" in x)

@@ -10,6 +10,7 @@ import common
 import large_batch
 import train_fp16_sgd
 import train_transformer
+from helpers import needs_muon_axes
 
 TEXT = "Déjà vu: $5 for a naïve café.\n\nAnother paragraph follows it.\n" * 40
 
@@ -32,7 +33,8 @@ def test_bf16_training_follows_fp32_only_with_a_master(tmp_path, capsys, checked
 
 
 @pytest.mark.parametrize(
-    ("mode", "optimizer"), [("fp16", "lamb"), ("2-byte", "adamw"), ("3-byte", "muon")]
+    ("mode", "optimizer"),
+    [("fp16", "lamb"), ("2-byte", "adamw"), pytest.param("3-byte", "muon", marks=needs_muon_axes)],
 )
 def test_other_modes_learn_the_users_text(mode, optimizer, checked):
     curve = train_transformer.train(TEXT, mode, steps=40, rate=0.01, optimizer=optimizer)
@@ -40,6 +42,7 @@ def test_other_modes_learn_the_users_text(mode, optimizer, checked):
     assert checked.call_count == 1
 
 
+@needs_muon_axes
 def test_muon_takes_the_blocks_kernels_as_matrices_and_only_its_own_modes(capsys):
     params = nnx.state(nnx.eval_shape(lambda: train_transformer.Transformer(9, 64, "float32", 0)))
     axes = jax.tree.structure(params).flatten_up_to(train_transformer.muon_axes(params))

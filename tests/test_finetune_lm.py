@@ -24,6 +24,9 @@ import lm_gain
 import tiny_llama
 from helpers import assert_same_bits
 
+pytestmark = pytest.mark.skipif(
+    not hasattr(nnx.Variable, "set_value"), reason="The example needs a later Flax."
+)
 TEXT = "the cat sat on the café mat\n\n" * 200
 KILLED_AT_STEP_7 = """
 import os, signal, sys, finetune_lm

@@ -14,7 +14,7 @@ quantized = pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float4_e2m1
 
 
 def frozen(tx):
-    return optax.selective_transform(tx, freeze_mask=FROZEN)
+    return optax.transforms.selective_transform(tx, freeze_mask=FROZEN)
 
 
 def model(dtype):
@@ -70,4 +70,7 @@ def test_freezing_outermost_takes_no_state():
 
     assert bytes_per_frozen_parameter(frozen(ol.adamw(0.1))) == 0
     assert bytes_per_frozen_parameter(ol.with_master_weights(frozen(optax.adamw(0.1)))) == 4
-    assert bytes_per_frozen_parameter(optax.chain(optax.freeze(FROZEN), ol.adamw(0.1))) == 12
+    assert (
+        bytes_per_frozen_parameter(optax.chain(optax.transforms.freeze(FROZEN), ol.adamw(0.1)))
+        == 12
+    )

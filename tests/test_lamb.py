@@ -11,6 +11,7 @@ from helpers import (
     BF16,
     F16,
     F32,
+    IS_OLDEST_OPTAX,
     OPTIMIZERS,
     SHAPES,
     assert_close,
@@ -43,7 +44,7 @@ class TestVariants(chex.TestCase):
 def test_replaces_optax_lamb(dtype, tolerance, x64):
     shapes = SHAPES | {"wide": (130, 128)}
     mask = {name: name != "bias" for name in shapes}
-    decay = 0.1 if optax.__version__ == "0.2.5" else lambda t: 0.1 * t  # It takes no schedule.
+    decay = 0.1 if IS_OLDEST_OPTAX else lambda t: 0.1 * t  # It takes no schedule.
     arguments = optax.linear_schedule(0.02, 0.01, 5), 0.8, 0.99, 1e-5, 1e-9, decay, mask
     params, grads = random_tree(0, dtype, shapes), gradients(6, dtype, shapes)
     ours, state = run(ol.lamb(*arguments), params, grads)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from optax import contrib
@@ -58,7 +59,7 @@ CONTRIB = [
     *["acprop", "ademamix", "adopt", "galore", "madgrad", "momo", "momo_adam", "muon", "sophia"],
     *["cocob", "schedule_free_adamw", "schedule_free_sgd", "simplified_ademamix"],
 ]
-EXTRA_ARGS = {"value": 1.0, "obj_fn": lambda params: jnp.sum(params["w"] ** 2)}
+EXTRA_ARGS = {"value": np.float32(1), "obj_fn": lambda params: jnp.sum(params["w"] ** 2)}
 
 
 def train(tx, params, extra_args):

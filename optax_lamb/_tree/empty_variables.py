@@ -46,7 +46,7 @@ def fit_for_caller(field: Tree) -> Tree:
             # restores the None. An optimizer that is made under `jit` needs the shape too: that
             # trace may be reused by `nnx.eval_shape`, or be given shardings that come from there.
             rank = len(variable.get_metadata().get("out_sharding") or ())
-            return variable.replace(shape=(0,) * max(1, rank), dtype=jnp.float32)
+            return variable.replace(None, shape=(0,) * max(1, rank), dtype=jnp.float32)
         return variable
 
     return jax.tree.map(fit, field, is_leaf=is_variable)
@@ -55,7 +55,8 @@ def fit_for_caller(field: Tree) -> Tree:
 def without_sharding_if_empty(variable: Any) -> Any:
     if not _is_empty(variable):
         return variable
-    return variable.replace(**{k: None for k in _SHARDING_KEYS if k in variable.get_metadata()})
+    cleared = {key: None for key in _SHARDING_KEYS if key in variable.get_metadata()}
+    return variable.replace(None, **cleared)  # Flax 0.12.0 must be given the value too.
 
 
 def _is_empty(leaf: object) -> bool:
