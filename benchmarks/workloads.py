@@ -136,6 +136,7 @@ def contenders(tree: str) -> dict[str, Contender]:
     f32, bf16, f16 = jnp.float32, jnp.bfloat16, jnp.float16
     return {
         "optax.lamb": Contender(optax.lamb(1e-3, weight_decay=0.01), f32, 40),
+        "optax.lamb-bf16": Contender(optax.lamb(1e-3, weight_decay=0.01), bf16, 20),
         "optax.adamw": Contender(adamw, f32, 28),
         "optax.adamw-wrapped": Contender(optax_lamb.with_master_weights(adamw), bf16, 30),
         "optax.sgd": Contender(optax.sgd(1e-3, 0.9), f32, 20),
