@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
 from optax import contrib
@@ -22,7 +21,7 @@ from helpers import (
     run,
 )
 from helpers import relative_distance as distance
-from test_stacks import CONTRIB, EITHER_WAY, LOSING, OPTAX, OPTAX_OPTIONS, TO_WRAP
+from test_stacks import CONTRIB, EITHER_WAY, EXTRA_ARGS, LOSING, OPTAX, OPTAX_OPTIONS, TO_WRAP
 
 SHAPES = {"w": (4, 6), "b": (6,)}
 PARAMS, GRADS = random_tree(0, F32, SHAPES), gradients(10, F32, SHAPES)
@@ -33,10 +32,6 @@ WITHOUT_A_COUNT = {
     *["adadelta", "adagrad", "cocob", "dog", "dowg", "fromage", "lars", "rprop", "sgd", "sm3"],
     *["optimistic_gradient_descent", "polyak_sgd", "rmsprop", "schedule_free_sgd"],
     *["sign_sgd", "signum"],
-}
-EXTRA_ARGS = {
-    "value": np.float32(1),
-    "obj_fn": lambda params: optax.tree.norm(params, squared=True),
 }
 
 

@@ -59,7 +59,10 @@ CONTRIB = [
     *["acprop", "ademamix", "adopt", "galore", "madgrad", "momo", "momo_adam", "muon", "sophia"],
     *["cocob", "schedule_free_adamw", "schedule_free_sgd", "simplified_ademamix"],
 ]
-EXTRA_ARGS = {"value": np.float32(1), "obj_fn": lambda params: jnp.sum(params["w"] ** 2)}
+EXTRA_ARGS = {
+    "value": np.float32(1),
+    "obj_fn": lambda params: optax.tree.norm(params, squared=True),
+}
 
 
 def train(tx, params, extra_args):
