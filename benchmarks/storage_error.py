@@ -31,7 +31,9 @@ def main() -> None:
     ):
         start = (WEIGHT * draws[0]).astype(dtype)
         wanted = walk(optax.identity(), start.astype(jnp.float32), steps)
-        tx = optax_lamb.with_master_weights(optax.identity(), storage=storage, update_dtype=update)
+        # A split storage's dither starts the masters elsewhere, which is no error of the steps.
+        options: Any = {"storage": storage, "update_dtype": update, "dither": storage == "float32"}
+        tx = optax_lamb.with_master_weights(optax.identity(), **options)
         error = walk(tx, start, steps) - wanted
         share = jnp.linalg.norm(error) / jnp.linalg.norm(wanted - start)
         rows.append(

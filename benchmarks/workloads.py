@@ -122,7 +122,7 @@ def contenders(tree: str) -> dict[str, Contender]:
         return optax_lamb.with_master_weights(inner, storage="split8", moment_dtype=bf16)
 
     parts = optax.chain(
-        optax_lamb.scale_by_adam(),
+        optax_lamb.scale_by_adam(eps=1e-6),
         optax.add_decayed_weights(0.01),
         optax_lamb.scale_by_trust_ratio(layer_axes=axes),
         optax.scale_by_learning_rate(1e-3),

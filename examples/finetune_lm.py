@@ -26,9 +26,9 @@ from llama_files import Key, Source
 
 # The options of `optax_lamb.adamw`, named for the bytes of state per trained parameter.
 MODES: dict[str, dict[str, Any]] = {
-    "12-byte": {"dither": True},
-    "5-byte": {"master_weights": "split8", "moment_dtype": jnp.bfloat16, "dither": True},
-    "3-byte": {"master_weights": "split8", "moment_dtype": "packed2", "dither": True},
+    "12-byte": {},
+    "5-byte": {"master_weights": "split8", "moment_dtype": jnp.bfloat16},
+    "3-byte": {"master_weights": "split8", "moment_dtype": "packed2"},
     "2-byte": {"master_weights": "stochastic", "moment_dtype": "packed2"},
 }
 RATE, LORA_RATE = 1e-5, 2e-4
@@ -116,7 +116,7 @@ def load_model(args: argparse.Namespace, source: Source, dtype: Any, mesh: Mesh)
 
 
 def keep_stored_bits(model: Llama, optimizer: nnx.Optimizer, source: Source) -> None:
-    """Where a checkpoint has more bits than bf16, they start the masters, in place of dither."""
+    """Where a checkpoint has more bits than bf16, they start the masters."""
     params = nnx.state(model, nnx.Param)
 
     def finer_weight(key: Key, _: Any) -> np.ndarray | None:
@@ -138,7 +138,7 @@ def start(
     `nnx.merge` makes `(model, optimizer)` of the last three.
     """
     model, kind = load_model(args, source, run.dtype, mesh), trained_kind(args)
-    optimizer = nnx.Optimizer(model, run.tx, wrt=kind)  # Once the weights are in: see `dither`.
+    optimizer = nnx.Optimizer(model, run.tx, wrt=kind)
     if run.has_masters and not args.lora:
         keep_stored_bits(model, optimizer, source)
     graph, state = nnx.split((model, optimizer))
@@ -169,8 +169,6 @@ def train(
         if first:
             changing, curve[: first + 1] = checkpoints.restore((changing, curve[: first + 1]))
         else:
-            if run.has_masters:
-                optax_lamb.check_precision(run.tx, nnx.state(model(), trained_kind(args)))
             curve[0] = held_out_loss(model(), text.held_out)
         last = curve[np.isfinite(curve)][-1]
         bar = trange(first + 1, args.steps + 1, initial=first, total=args.steps, desc=run.name)

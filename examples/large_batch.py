@@ -95,9 +95,6 @@ def accuracy(
 
 def experiment(name: str, epochs: int, seeds: int, data: list[Split]) -> tuple[Any, np.ndarray]:
     """By batch size: the rate with the best mean on the validation set, and its test accuracies."""
-    dtype, factory, rate = OPTIMIZERS[name]
-    params = optax.tree.cast(MODEL.init(jax.random.key(0), data[0][0][:1]), dtype)
-    optax_lamb.check_precision(factory(rate), params)
     rates, scores = [], []
     for batch in BATCHES:
         middle = round(np.log2(batch / BATCHES[0]) / 4)

@@ -90,7 +90,6 @@ def train(args: argparse.Namespace, config: bert.Config, weights: Any, text: Mas
     mesh, tx = Mesh(jax.devices(), ("data",)), make_optimizer(args)
     graph, held_out = bert.abstract(config)[0], text.held_out(args.held_out_rows)
     params = jax.device_put(optax.tree.cast(weights, jnp.bfloat16), common.shardings(weights, mesh))
-    optax_lamb.check_precision(tx, params)
     layout = common.shardings((params, jax.eval_shape(tx.init, params), np.zeros(())), mesh)
     state = jax.jit(tx.init, out_shardings=layout[1])(params)
     params, state = optax_lamb.set_master_params(state, params, weights)

@@ -54,7 +54,6 @@ def train(dtype: Any, initial_scale: float, steps: int, seed: int) -> tuple[floa
         params=optax.tree.cast(model.init(jax.random.key(seed), images[:1])["params"], dtype),
         tx=optax_lamb.with_loss_scaling(sgd, initial_scale=initial_scale),
     )
-    optax_lamb.check_precision(state.tx, state.params)
     rng = np.random.default_rng(seed)
     for _ in trange(steps, desc=jnp.dtype(dtype).name):
         batch = rng.choice(len(images), BATCH, replace=False)

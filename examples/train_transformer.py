@@ -42,7 +42,6 @@ WRAPPED_MODES: dict[str, dict[str, Any]] = {
     "2-byte": {"storage": "stochastic", "moment_dtype": jnp.bfloat16},
     "no-master": {"storage": None},
 }
-LOSING = ("no-master", "optax-bf16")  # These are here to show what lost steps cost.
 
 
 class Block(nnx.Module):
@@ -168,8 +167,6 @@ def train(
     """Returns the held-out loss, in nats per character, by step."""
     vocabulary, training, held_out = rows_of(text)
     graph, step, params, state = prepare(mode, vocabulary, steps, seed, WIDTH, rate, optimizer)
-    if mode not in LOSING:
-        optax_lamb.check_precision(make_optimizer(mode, steps, rate, optimizer), params)
     evaluate = jax.jit(functools.partial(loss_of, graph))
 
     rng, curve = np.random.default_rng(seed), {0: float(evaluate(params, held_out))}

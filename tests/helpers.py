@@ -39,7 +39,7 @@ def arranged_for(order):
 def parts(learning_rate, weight_decay=0.0, **storage):
     return ol.with_master_weights(
         optax.chain(
-            ol.scale_by_adam(),
+            ol.scale_by_adam(eps=1e-6),
             optax.add_decayed_weights(weight_decay),
             ol.scale_by_trust_ratio(),
             optax.scale_by_learning_rate(learning_rate),

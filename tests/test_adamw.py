@@ -68,8 +68,3 @@ def test_in_bf16_it_follows_float32_where_optax_stalls():
     found, control = (masters(repeat(f(1e-4), params, grads, 100)) for f in (ol.adamw, optax.adamw))
     assert relative_distance(found, wanted, params) < 1e-4
     assert relative_distance(control, wanted, params) > 0.5
-
-
-def test_two_dtypes_for_mu_are_refused():
-    with pytest.raises(ValueError, match="Leave out `mu_dtype`"):
-        ol.adamw(0.1, mu_dtype=BF16, moment_dtype="packed")

@@ -82,6 +82,7 @@ def with_leaves(**leaves):
         (with_leaves(bias=jnp.ones(3, complex)), "'dense/bias' is complex64"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.* keeps no master")
 def test_a_gradient_must_fit(name, grads, message):
     tx = FACTORIES[name]()
     with pytest.raises((TypeError, ValueError), match=message):
@@ -89,6 +90,7 @@ def test_a_gradient_must_fit(name, grads, message):
 
 
 @pytest.mark.parametrize("name", ["lamb", "sgd", "trust", "master"])
+@pytest.mark.filterwarnings("ignore:.* keeps no master")
 def test_params_are_required(name):
     tx = FACTORIES[name]()
     with pytest.raises(ValueError, match="`params` is missing"):

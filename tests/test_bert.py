@@ -84,7 +84,6 @@ def test_transformers_reads_the_exports_config_and_tokenizer(folder):
 
 
 def test_an_interrupted_run_resumes_bit_for_bit(folder, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("optax_lamb.check_precision", lambda *_: None)  # The first run did that.
     batch = masked_text.MaskedText.batch
 
     def interrupted(self, seed, step, shape):

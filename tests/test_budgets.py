@@ -41,13 +41,13 @@ BUDGETS = {
 # The H100's machine instructions for each element of a large leaf, in all passes together.
 INSTRUCTIONS = {
     "adamw": 34,
-    "adamw-bf16": 83,
+    "adamw-bf16": 88,
     "adamw-5byte": 112,
     "adamw-4byte": 89,
     "adamw-3byte": 143,
     "adamw-2byte": 119,
     "lamb": 60,
-    "lamb-bf16": 127,
+    "lamb-bf16": 129,
     "lamb-5byte": 150,
     "lamb-4byte": 118,
     "lamb-3byte": 197,

@@ -24,13 +24,13 @@ def normal(seed, scale, dtype=F32):
 @functools.cache
 def adder(storage):
     """Adds its gradient to the master: the optimizer, and a compiler that shares one program."""
-    tx = ol.with_master_weights(optax.identity(), storage=storage)
+    tx = ol.with_master_weights(optax.identity(), storage=storage, dither=storage == "float32")
     step = jax.jit(stepper(tx))
     return lambda params, steps, state=None: run(tx, params, steps, state, lambda _: step)
 
 
 @pytest.mark.parametrize("storage", STORAGES)
-def test_a_zero_step_keeps_any_new_weight(storage, dtype):
+def test_a_zero_step_keeps_any_new_weight_or_with_a_float32_residual_its_neighbour(storage, dtype):
     add = adder(storage)
     trained, state = add(1 + normal(0, 0.1, dtype), [normal(1, 0.01), normal(2, 0.01)])
     changes = {
@@ -42,12 +42,16 @@ def test_a_zero_step_keeps_any_new_weight(storage, dtype):
     }
     for name, weights in changes.items():
         after, new_state = add(weights, [jnp.zeros(SIZE)], state)
-        np.testing.assert_array_equal(f64(after), f64(weights), name)
+        reach = 0
+        if storage == "float32" and name != "pruned":
+            reach = f64(np.spacing(abs(np.asarray(weights)))) * (weights != 0)
+        assert (abs(f64(after) - f64(weights)) <= reach).all(), name
         for master in (masters((weights, state)), masters((after, new_state))):
             gap = np.maximum(
                 f64(jnp.finfo(dtype).eps) * abs(f64(weights)), 2.0**-23 * (weights != 0)
             )
-            assert (abs(f64(master) - f64(weights)) <= gap / 2).all(), name
+            limit = gap if storage == "float32" else gap / 2
+            assert (abs(f64(master) - f64(weights)) <= limit).all(), name
 
 
 def test_a_stale_float32_residual_is_dropped_whole(dtype):

@@ -28,6 +28,9 @@ class KahanResidual(MasterCodec):
     def split(self, master, param, dtype):
         return (master - param).astype(BF16)
 
+    def start(self, param, noise, dtype):
+        return (param * noise.view(jnp.int32) * 2.0**-40).astype(BF16)
+
 
 def upper_half(x):
     return (x.astype(F32).view(jnp.uint32) + 2**15) >> 16
@@ -86,7 +89,8 @@ def new_codecs():
 @pytest.fixture(scope="module")
 def halfway():
     return {
-        factory: run(factory(0.01), PARAMS, GRADS[:2]) for factory in (ol.adamw, ol.momentum_sgd)
+        factory: run(factory(0.01, dither=False), PARAMS, GRADS[:2])
+        for factory in (ol.adamw, ol.momentum_sgd)
     }
 
 
@@ -131,7 +135,7 @@ def test_the_errors_know_it(factory, argument, option, size, new_codecs):
 
 
 def test_a_new_master_codec_can_be_set_dithered_and_checked(new_codecs):
-    tx = ol.adamw(1e-5, master_weights="kahan", moment_dtype="pairs", dither=True)
+    tx = ol.adamw(1e-5, master_weights="kahan", moment_dtype="pairs")
     state, weights = tx.init(PARAMS), random_tree(0, F32, SHAPES)
     dithered = masters((PARAMS, state))["kernel"]
     assert (dithered != PARAMS["kernel"]).mean() > 0.9

@@ -1,5 +1,6 @@
 """Carrying a run over to another storage, or from Optax."""
 
+import functools
 import itertools
 
 import equinox as eqx
@@ -48,9 +49,12 @@ def halfway():
     return run(ol.lamb(RATE), PARAMS, GRADS[:4])
 
 
-def test_between_every_pair_of_storages(halfway):
+def test_between_every_pair_of_storages():
+    """Without dither, a conversion is a rounding to nearest and nothing else."""
+    lamb = functools.partial(ol.lamb, RATE, dither=False)
+    halfway = run(lamb(), PARAMS, GRADS[:4])
     modes = list(itertools.product(STORAGES, MOMENTS))
-    txs = {mode: ol.lamb(RATE, master_weights=mode[0], moment_dtype=mode[1]) for mode in modes}
+    txs = {mode: lamb(master_weights=mode[0], moment_dtype=mode[1]) for mode in modes}
     for first in modes:
         old = convert(halfway, txs[first])
         for second in modes:

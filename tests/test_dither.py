@@ -1,4 +1,4 @@
-"""Starting masters at random, so that the 16-bit parameters themselves follow a small move."""
+"""The 16-bit parameters themselves follow a small move of their masters, by default."""
 
 import functools
 
@@ -25,7 +25,9 @@ each_storage = pytest.mark.parametrize("storage", KEPT)
 @functools.cache
 def adder(storage, dither=True, steps=1):
     """The optimizer that adds its gradient, and a function that takes so many steps with it."""
-    tx = ol.with_master_weights(optax.identity(), storage=storage, dither=dither)
+    tx = ol.with_master_weights(
+        optax.identity(), storage=storage, **{} if dither else {"dither": False}
+    )
     step = stepper(tx)
 
     @jax.jit
@@ -65,7 +67,7 @@ def test_each_optimizer_moves_the_model_as_in_float32(factory, storage, dtype):
     params = jnp.tile(jnp.array([1, -1, 1.5, 1.25], dtype), SIZE // 4)
     grads, rate = jnp.ones_like(params), float(jnp.finfo(dtype).eps) / 20 / 4
     wanted, _ = repeat(factory(rate), params.astype(F32), grads, 4)
-    found, _ = repeat(factory(rate, master_weights=storage, dither=True), params, grads, 4)
+    found, _ = repeat(factory(rate, master_weights=storage), params, grads, 4)
     moves = [(f64(x) - f64(params)).mean() for x in (found, wanted)]
     assert moves[0] == pytest.approx(moves[1], rel=0.05)
 
@@ -83,61 +85,109 @@ def test_a_zero_step_changes_no_value_at_all(storage, dtype, arrangement):
 
 
 @each_dtype
-def test_a_draw_that_lands_on_a_tie_changes_no_parameter(dtype):
-    params = jnp.full(2**21, 1 + float(jnp.finfo(dtype).eps), dtype)  # Ties round away from it.
-    split = adder("split")[0].init(params).residual
-    assert (split == -(2 ** (22 - jnp.finfo(dtype).nmant))).any()
-    tx, add = adder("float32")
-    assert_same_bits(add(params, tx.init(params), jnp.zeros(params.shape)), params)
+@pytest.mark.parametrize("shape", [(512, 512), (2, 2**17), (64, 64, 64), (3, 3, 128, 256)], ids=str)
+def test_a_leaf_of_any_shape_follows(shape, dtype):
+    (tx, add), params = adder("float32"), jnp.full(shape, 1.5, dtype)
+    for share in (-0.5, -0.05, 0.05, 0.5):
+        step = share * float(jnp.finfo(dtype).eps)
+        moves = f64(add(params, tx.init(params), jnp.full(shape, step))) - 1.5
+        assert moves.mean() == pytest.approx(step, rel=0.05)
+
+
+def test_no_row_or_column_moves_as_one():
+    """The errors along a row must cancel in a matrix product, as independent ones do."""
+    (tx, add), params = adder("float32"), jnp.full((512, 512), 1.5, BF16)
+    moved = f64(add(params, tx.init(params), jnp.full(params.shape, 2**-8))) > 1.5
+    independent = np.random.default_rng(0).random(params.shape) < 0.5
+    assert np.linalg.norm(moved - 0.5, 2) < 1.1 * np.linalg.norm(independent - 0.5, 2)
+
+
+@each_dtype
+def test_the_default_masters_are_those_of_float32_weights_bit_for_bit(dtype):
+    params = random_tree(0, dtype, {"w": (2**14,)}, 0.02)
+    steps = [random_tree(seed, F32, {"w": (2**14,)}, 2e-5) for seed in range(1, 41)]
+    wanted, _ = run(optax.identity(), optax.tree.cast(params, F32), steps)
+    found = run(adder("float32")[0], params, steps)
+    assert_same_bits(masters(found), wanted)
+    assert 0.2 < (found[0]["w"] != wanted["w"].astype(dtype)).mean() < 0.3
 
 
 @each_dtype
 @each_storage
-def test_weights_loaded_after_init_are_kept_and_integer_residuals_still_dither(storage, dtype):
+def test_weights_may_be_loaded_before_or_after_init(storage, dtype):
     loaded = random_tree(0, dtype, {"w": (SIZE,)}, 0.02)["w"]
-    tx, add = adder(storage)
-    for placeholder in (8.0, 2.0**-14, 0.0):
-        state = tx.init(jnp.full_like(loaded, placeholder))
-        assert_same_bits(add(loaded, state, jnp.zeros(SIZE)), loaded)
     step = abs(loaded.astype(F32)) * float(jnp.finfo(dtype).eps) / 20
-    share = (f64(add(loaded, state, step)) - f64(loaded)).sum() / f64(step).sum()
-    assert share == pytest.approx(0 if storage == "float32" else 1, abs=0.05)
+    tx, add = adder(storage)
+    wanted = add(loaded, tx.init(loaded), step)
+    assert (f64(wanted) - f64(loaded)).sum() / f64(step).sum() == pytest.approx(1, abs=0.05)
+    placeholders = [jnp.full_like(loaded, x) for x in (8.0, 0.0)]
+    states = [tx.init(x) for x in (*placeholders, jax.ShapeDtypeStruct(loaded.shape, dtype))]
+    states.append(ol.set_master_params(states[0], placeholders[0], loaded)[1])
+    for state in states:
+        assert_same_bits(add(loaded, state, jnp.zeros(SIZE)), loaded)
+        assert (add(loaded, state, step) != wanted).mean() < 1e-4
+    longest = tx.init(jnp.full_like(loaded, 2.0**-14))  # This float16 allows longer offsets.
+    assert_same_bits(add(loaded, longest, jnp.zeros(SIZE)), loaded)
+
+
+@each_dtype
+@pytest.mark.parametrize("storage", ["float32", "split"])
+def test_tied_copies_stay_tied_even_if_one_is_transposed(storage, dtype):
+    def tied(seed, scale):
+        x = random_tree(seed, dtype, {"x": (48, 64)}, scale)["x"]
+        return {"embedding": x, "copy": x, "head": x.T}
+
+    start, tx = tied(0, 0.02), ol.adamw(1e-5, master_weights=storage)
+    params, _ = run(tx, start, [tied(seed, 1.0) for seed in range(1, 9)])
+    assert (params["embedding"] != start["embedding"]).mean() > 0.1
+    assert_same_bits([params["copy"], params["head"].T], [params["embedding"]] * 2)
+
+
+@pytest.mark.parametrize("options", [{}, {"master_weights": "split8", "moment_dtype": "packed2"}])
+def test_few_weights_change_in_a_step_at_a_small_rate(options):
+    """People who send only the changed weights to a server rely on that."""
+    shapes, tx = {"w": (256, 256)}, ol.adamw(1e-6, **options)
+    grads = [random_tree(seed, BF16, shapes) for seed in range(1, 22)]
+    before, state = run(tx, random_tree(0, BF16, shapes, 0.02), grads[:-1])
+    after, _ = run(tx, before, grads[-1:], state)
+    assert 0 < (after["w"] != before["w"]).mean() < 0.02
 
 
 @each_storage
-def test_the_format_and_the_compiled_step_are_those_without_dither(storage):
+def test_the_format_is_that_without_dither_and_no_key_matters(storage):
     params = {"half": jnp.ones(8, BF16), "full": jnp.ones(8), "count": jnp.ones((), int)}
     plain, dithered = (ol.lamb(0.1, master_weights=storage, dither=x) for x in (False, True))
     assert jax.eval_shape(dithered.init, params) == jax.eval_shape(plain.init, params)
     assert not plain.init(params).residual["half"].any()
-    programs = (jax.jit(x.update).lower(params, x.init(params), params) for x in (plain, dithered))
-    assert len({program.as_text() for program in programs}) == 1
+    other = ol.lamb(0.1, master_weights=storage, key=1)
+    assert_same_bits(jax.jit(other.init)(params), dithered.init(params))
 
 
-def test_draws_depend_on_the_key_and_the_leaf_and_not_on_jit():
-    params = dict.fromkeys("ab", jnp.ones(4096, BF16))
-    tx, other = (ol.adamw(0.1, master_weights="split8", dither=True, key=key) for key in (0, 1))
-    assert_same_bits(jax.jit(tx.init)(params), tx.init(params))
-    draws = [*tx.init(params).residual.values(), other.init(params).residual["a"]]
-    assert abs(np.corrcoef(draws) - np.eye(3)).max() < 0.06
+@pytest.mark.parametrize("first", [True, False])
+def test_a_run_keeps_its_masters_when_dither_is_switched(first):
+    params, steps = random_tree(0, BF16), [random_tree(seed, scale=1e-3) for seed in range(1, 5)]
+    middle, state = run(adder("float32", first)[0], params, steps[:2])
+    found = run(adder("float32", not first)[0], middle, steps[2:], state)
+    assert_same_bits(masters(found), run(optax.identity(), optax.tree.cast(params, F32), steps)[0])
 
 
 @each_storage
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_on_a_mesh_the_residuals_are_sharded_and_have_the_same_bits(storage, kind):
-    tx = ol.adamw(0.1, master_weights=storage, dither=True)
-    whole = random_tree(0, BF16, {"w": (16, 8)})
+def test_on_a_mesh_the_residuals_are_sharded_and_the_run_has_the_same_bits(storage, kind):
+    tx, whole = adder(storage)[0], random_tree(0, BF16, {"w": (16, 8)})
+    steps = [random_tree(1, F32, {"w": (16, 8)}, 1e-3)]
     mesh = jax.make_mesh((2, 4), ("x", "y"), (kind,) * 2, devices=jax.devices("cpu"))
-    params = jax.device_put(whole, NamedSharding(mesh, jax.P("x", "y")))
+    params, split_steps = jax.device_put((whole, steps), NamedSharding(mesh, jax.P("x", "y")))
     for init in (tx.init, jax.jit(tx.init)):
         residual = init(params).residual
         assert residual["w"].sharding == params["w"].sharding
         assert_same_bits(residual, tx.init(whole).residual)
+    assert_same_bits(run(tx, params, split_steps), run(tx, whole, steps))
 
 
 def test_under_nnx_and_injected_hyperparameters():
     inject = optax.inject_hyperparams(ol.adamw, hyperparam_dtype=F32)
-    model, optimizer = nnx_cases.build(tx=inject(0.01, dither=True))
+    model, optimizer = nnx_cases.build(tx=inject(0.01, master_weights="split", dither=True))
     assert optimizer.opt_state.inner_state.residual["half"]["kernel"][...].any()
     before = nnx.clone(model)
     nnx_cases.step(model, optimizer)
@@ -146,7 +196,7 @@ def test_under_nnx_and_injected_hyperparameters():
 
 def test_an_optimizer_that_keeps_its_first_weights_does_not_take_the_dither_for_a_move():
     params = random_tree(0, BF16, {"w": (512,)})
-    tx = ol.with_master_weights(optax.contrib.schedule_free_sgd(1e-3), dither=True)
+    tx = ol.with_master_weights(optax.contrib.schedule_free_sgd(1e-3), storage="split")
     start = masters((params, tx.init(params)))
     assert (start["w"] != params["w"]).mean() > 0.99
     assert_same_bits(optax.tree.get(tx.init(params), "z"), start)
@@ -154,48 +204,58 @@ def test_an_optimizer_that_keeps_its_first_weights_does_not_take_the_dither_for_
 
 def test_both_halves_of_a_lookahead_get_one_dither():
     params = optax.LookaheadParams.init_synced(jnp.ones(512, BF16))
-    tx = ol.with_master_weights(optax.lookahead(optax.sgd(0.1), 2, 0.5), dither=True)
+    tx = ol.with_master_weights(optax.lookahead(optax.sgd(0.1), 2, 0.5), storage="split")
     fast, slow = masters((params, tx.init(params)))
     assert_same_bits(fast, slow)
     assert (fast != 1).any()
 
 
-def test_set_master_params_replaces_it():
-    weights, tx = random_tree(0), ol.lamb(0.1, dither=True)
+def test_float32_weights_replace_a_random_start():
+    weights, tx = random_tree(0), ol.lamb(0.1, master_weights="split")
     params = optax.tree.cast(weights, BF16)
     assert_same_bits(masters(ol.set_master_params(tx.init(params), params, weights)), weights)
 
 
-def test_a_conversion_dithers_new_masters_and_keeps_old_ones():
-    params, tx = random_tree(0, BF16), ol.adamw(1e-3, dither=True)
-    _, state = ol.convert_state(optax.adamw(1e-3).init(params), params, tx)
-    assert_same_bits(state.residual, tx.init(params).residual)
-    params, state = run(ol.adamw(1e-3), params, [params])
-    assert_same_bits(masters(ol.convert_state(state, params, tx)), masters((params, state)))
+@each_storage
+@pytest.mark.parametrize("param_dtype", [None, F16])
+def test_a_run_of_optaxs_gets_dither_when_it_is_converted(storage, param_dtype):
+    (tx, add), params = adder(storage), jnp.full(SIZE, 1.5, BF16)
+    params, state = ol.convert_state(optax.EmptyState(), params, tx, param_dtype=param_dtype)
+    step = float(jnp.finfo(param_dtype or BF16).eps) / 20
+    moves = f64(add(params, state, jnp.full(SIZE, step))) - 1.5
+    assert moves.mean() == pytest.approx(step, rel=0.05)
+
+
+def test_a_conversion_keeps_the_masters_or_else_the_dithered_model():
+    start = jnp.full(SIZE, 1.5, BF16)
+    params, state = run(adder("float32")[0], start, [jnp.full(SIZE, 2**-7 / 20)])
+    split = ol.convert_state(state, params, adder("split")[0])
+    assert_same_bits(masters(split), masters((params, state)))
+    assert (params != start).any()
+    assert_same_bits(ol.convert_state(state, params, adder("stochastic")[0])[0], params)
 
 
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: ol.lamb(0.1, master_weights="stochastic", dither=True),
-        lambda: ol.adamw(0.1, master_weights=None, dither=True),
-        lambda: ol.momentum_sgd(0.1, master_weights=None, fp32_update=False, dither=True),
-        lambda: ol.with_master_weights(optax.sgd(0.1), storage="stochastic", dither=True),
-        lambda: ol.lamb(0.1, dither="no"),
+        functools.partial(ol.lamb, 0.1, master_weights="stochastic"),
+        functools.partial(ol.adamw, 0.1, master_weights=None),
+        functools.partial(ol.momentum_sgd, 0.1, master_weights=None, fp32_update=False),
+        functools.partial(ol.with_master_weights, optax.sgd(0.1), storage="stochastic"),
     ],
 )
-def test_it_is_refused_without_a_residual_and_must_be_a_bool(make):
-    with pytest.raises((ValueError, TypeError), match="`dither`"):
-        make()
+def test_it_has_no_effect_without_a_residual_but_must_be_a_bool(make):
+    params = random_tree(0, F16)
+    assert_same_bits(*(run(make(dither=x), params, [params]) for x in (False, True)))
+    with pytest.raises(TypeError, match="`dither`"):
+        make(dither="no")
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_dither_that_can_do_nothing_gets_a_warning():
-    shapes = {"w": jax.ShapeDtypeStruct((512,), BF16)}
-    assert ol.adamw(0.1, master_weights="split8", dither=True).init(shapes).residual["w"].any()
-    jax.eval_shape(ol.adamw(0.1, dither=True).init, shapes)
-    with pytest.warns(UserWarning, match="`dither` does nothing for leaf 'w'.*only its shape"):
-        ol.with_master_weights(optax.adam(0.1), dither=True).init(shapes)
-    inner, params = ol.adamw(0.1, dither=True), {"w": jnp.ones(2, BF16)}
-    with pytest.warns(UserWarning, match="`dither=True` does nothing.*outer `with_master_weights`"):
-        ol.with_master_weights(inner).init(params)
+def test_only_a_choice_that_the_wrapper_overrides_gets_a_warning():
+    params = {"w": jnp.ones(2, BF16)}
+    ol.with_master_weights(ol.adamw(0.1), dither=False).init(params)
+    with pytest.warns(
+        UserWarning, match="`dither=False` does nothing.*outer `with_master_weights`"
+    ):
+        ol.with_master_weights(ol.adamw(0.1, dither=False)).init(params)

@@ -15,10 +15,17 @@ from flax import nnx
 
 import llama
 import optax_lamb
-from helpers import HOST_MEMORY_WORKS, IS_OLDEST_OPTAX, needs_muon_axes, stepper
+from helpers import (
+    HOST_MEMORY_WORKS,
+    IS_OLDEST_OPTAX,
+    assert_close,
+    needs_muon_axes,
+    random_tree,
+    stepper,
+)
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 PUBLIC = {name: getattr(optax_lamb, name) for name in optax_lamb.__all__ if name != "ops"}
 PUBLIC |= {f"ops.{name}": getattr(optax_lamb.ops, name) for name in optax_lamb.ops.__all__}
 # What the pages call the stacks that they recommend. None may raise an alarm.
@@ -50,11 +57,33 @@ def test_the_code_of_a_page_runs_and_its_stacks_lose_no_steps(page, tmp_path, mo
         optax_lamb.check_precision(tx, leaves)
 
 
-@needs_muon_axes
-def test_the_muon_recipe_trains_a_whole_language_model_in_three_bytes():
+def three_byte_muon(rate):
     namespace = {"jax": jax, "jnp": jnp, "optax": optax, "optax_lamb": optax_lamb}
     (block,) = (x for x in code_of(ROOT / "docs/recipes.md") if "def three_byte_muon" in x)
-    exec(block.split("\n\n\n")[0], namespace)
+    exec(block.split("\n\n\nsmall")[0], namespace)
+    return namespace["three_byte_muon"](rate)
+
+
+@needs_muon_axes
+def test_the_muon_recipe_takes_each_kernel_as_the_matrix_that_it_is():
+    attention = nnx.MultiHeadAttention(4, 64, decode=False, keep_rngs=False, rngs=nnx.Rngs(0))
+    kernels = {k: x["kernel"].shape for k, x in nnx.to_pure_dict(nnx.state(attention)).items()}
+    shapes = {f"{name}/kernel": shape for name, shape in kernels.items()}
+    shapes |= {"conv/kernel": (3, 3, 32, 32), "layers/key/kernel": (1, 64, 4, 16)}
+    shapes |= {"layers/0/kernel": (64, 64)}
+    grads, tx = random_tree(0, shapes=shapes), three_byte_muon(1.0)
+    found, _ = jax.jit(tx.update)(grads, tx.init(grads), grads)
+    plain = optax.contrib.muon(1.0)
+    for name, grad in grads.items():
+        matrix = grad.reshape(-1, 32 if "conv" in name else 64)
+        wanted, _ = plain.update(matrix, plain.init(matrix), matrix)
+        assert_close(found[name].reshape(matrix.shape), wanted, 1e-3)
+    with pytest.raises(ValueError, match="axes of experts"):
+        tx.init({"experts": jnp.ones((4, 8, 8))})
+
+
+@needs_muon_axes
+def test_the_muon_recipe_trains_a_whole_language_model_in_three_bytes():
     config = llama.Config(
         16, 32, 48, 2, 4, 2, 8, 8, 1e-6, 100.0, llama.RopeScaling(), False, ("q_proj",), False
     )
@@ -79,7 +108,7 @@ def test_the_muon_recipe_trains_a_whole_language_model_in_three_bytes():
 
         return optax.contrib.muon(rate, muon_weight_dimension_numbers=axes)
 
-    tx = namespace["three_byte_muon"](2e-4)
+    tx = three_byte_muon(2e-4)
     state = jax.tree.leaves(jax.eval_shape(tx.init, start))
     assert sum(x.size * x.dtype.itemsize for x in state if x.size > 3) == 3 * optax.tree.size(start)
     wanted = gain(plain_optax(2e-4), optax.tree.cast(start, jnp.float32))

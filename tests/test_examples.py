@@ -8,6 +8,7 @@ from flax import nnx
 
 import common
 import large_batch
+import optax_lamb
 import train_fp16_sgd
 import train_transformer
 from helpers import needs_muon_axes
@@ -21,14 +22,13 @@ def one_layer(monkeypatch):
     monkeypatch.setattr(train_transformer, "LAYERS", 1)
 
 
-def test_bf16_training_follows_fp32_only_with_a_master(tmp_path, capsys, checked):
+def test_bf16_training_follows_fp32_only_with_a_master(tmp_path, capsys):
     train_transformer.main(["--compare", "--steps", "150", "--out", str(tmp_path)])
     train_transformer.main(["--mode", "no-master", "--steps", "150"])
     found = re.findall(r"(\S+): held-out loss \S+ -> (\S+)", capsys.readouterr().out)
     loss = {mode: float(end) for mode, end in found}
     assert loss["bf16"] == pytest.approx(loss["optax-fp32"], rel=0.01)
     assert min(loss["no-master"], loss["optax-bf16"]) > 1.05 * loss["optax-fp32"]
-    assert checked.call_count == 2  # The two runs that are meant to lose steps are not checked.
     assert (tmp_path / "comparison.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -36,10 +36,12 @@ def test_bf16_training_follows_fp32_only_with_a_master(tmp_path, capsys, checked
     ("mode", "optimizer"),
     [("fp16", "lamb"), ("2-byte", "adamw"), pytest.param("3-byte", "muon", marks=needs_muon_axes)],
 )
-def test_other_modes_learn_the_users_text(mode, optimizer, checked):
+def test_other_modes_learn_the_users_text(mode, optimizer):
     curve = train_transformer.train(TEXT, mode, steps=40, rate=0.01, optimizer=optimizer)
     assert curve[40] < 0.7 * curve[0]
-    assert checked.call_count == 1
+    dtype = train_transformer.MODES[mode][0]
+    params = nnx.state(nnx.eval_shape(lambda: train_transformer.Transformer(9, 64, dtype, 0)))
+    optax_lamb.check_precision(train_transformer.make_optimizer(mode, 40, 0.01, optimizer), params)
 
 
 @needs_muon_axes
@@ -84,11 +86,11 @@ def test_fp16_sgd_recovers_from_overflow_and_matches_fp32(capsys):
     assert abs(fp16 - fp32) <= 1
 
 
-def test_large_batch_writes_its_table_and_plot(tmp_path, monkeypatch, checked):
+def test_large_batch_writes_its_table_and_plot(tmp_path, monkeypatch):
     monkeypatch.setattr(large_batch, "BATCHES", (256, 1024))
     monkeypatch.setattr(large_batch, "REACH", 1)
     large_batch.main(["--epochs", "2", "--seeds", "1", "--out", str(tmp_path)])
     scores = re.findall(r"\| (\S+) \(", (tmp_path / "large_batch.md").read_text())
-    assert (len(scores), checked.call_count) == (6, 3)
+    assert len(scores) == 6
     assert min(map(float, scores[::2])) > 70
     assert (tmp_path / "large_batch.png").exists()

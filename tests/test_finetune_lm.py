@@ -227,12 +227,12 @@ def test_a_float32_checkpoint_starts_the_masters_unless_it_is_bf16_in_disguise(
     path = tiny_llama.write(tmp_path / "model", np.float32 if is_finer else jnp.bfloat16)
     stored = {k: np.float32(x) for k, x in weights(tmp_path).items()}
     safetensors.numpy.save_file(stored, path / "model.safetensors")
-    args, source, _ = inputs(flags(folder, folder, "--model", path, "--mode", "12-byte"))
+    args, source, _ = inputs(flags(folder, folder, "--model", path, "--mode", "3-byte"))
     _, graph, *state = finetune_lm.start(args, source, finetune_lm.plan_runs(args)[0], mesh())
     model, optimizer = nnx.merge(graph, *state)
     masters = finetune_lm.optax_lamb.master_params(optimizer.opt_state, nnx.state(model))
-    is_equal = masters["norm"]["scale"][...] == stored["model.norm.weight"]
-    assert is_equal.all() if is_finer else not is_equal.any()
+    error = abs(masters["norm"]["scale"][...] / stored["model.norm.weight"] - 1)
+    assert error.max() <= 2**-16 if is_finer else error.mean() > 2**-11  # Or else it has dither.
 
 
 @pytest.mark.parametrize(

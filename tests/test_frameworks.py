@@ -141,8 +141,9 @@ def test_a_linen_scan_follows_its_unrolled_twin():
     model = nn.scan(Layer, variable_axes={"params": 0}, split_rngs={"params": True}, length=3)()
     params = model.init(jax.random.key(0), X, None)
     layers = [jax.tree.map(lambda x, i=i: x[i], params) for i in range(3)]
-    stacked = train_linen(lambda p: model.apply(p, X, None)[0], params, ol.lamb(0.05, layer_axes=0))
-    twin = train_linen(unrolled, layers, ol.lamb(0.05))
+    tx = ol.lamb(0.05, layer_axes=0, dither=False)  # Dither depends on the place in the leaf.
+    stacked = train_linen(lambda p: model.apply(p, X, None)[0], params, tx)
+    twin = train_linen(unrolled, layers, ol.lamb(0.05, dither=False))
     assert_close(stacked, jax.tree.map(lambda *x: np.stack(x), *twin), 1e-5)
 
 

@@ -68,7 +68,7 @@ def through_ops(case, data):
                 yield f"{key}_{i}", t + 1, value * sign.get(key, 1)
 
 
-def through_transforms(case, data):
+def through_transforms(case, data, dither=False):
     h, is_lamb = case["hyperparameters"], case["rule"] == "lamb"
     names = [str(i) for i in range(len(case["shapes"]))]
     fields = {"m": "mu", "v": "nu"} if is_lamb else {"buf": "trace"}
@@ -82,7 +82,7 @@ def through_transforms(case, data):
 
     def optimizer(label):
         rates = jnp.asarray(data["lr"][:, int(label)])
-        given = options(case) | {"weight_decay": settings[label][1]}
+        given = options(case) | {"weight_decay": settings[label][1], "dither": dither}
         if case["dtypes"].get("buf") == "float16":
             given |= {"master_weights": None, "momentum_dtype": F16}
         factory = ol.lamb if is_lamb else ol.momentum_sgd
@@ -155,6 +155,18 @@ routes = pytest.mark.parametrize("route", [through_ops, through_transforms])
 def cases(follows_rule):
     chosen = [case for case in CASES if case["follows_rule"] == follows_rule]
     return pytest.mark.parametrize("case", chosen, ids=lambda case: case["name"])
+
+
+@pytest.mark.parametrize(
+    "case",
+    [x for x in CASES if x["follows_rule"] and "master_0" in np.load(FOLDER / x["file"])],
+    ids=lambda case: case["name"],
+)
+def test_the_default_dither_changes_no_recorded_master_or_buffer(case):
+    data = dict(np.load(FOLDER / case["file"]))
+    results = [x for x in through_transforms(case, data, True) if not x[0].startswith("w_")]
+    excess, place = worst_excess(results, data)
+    assert excess <= 1, place
 
 
 @routes

@@ -44,7 +44,7 @@ def test_nu_does_not_stall():
 
 @pytest.mark.parametrize(("g", "wanted"), [(1e-3, 0.999), (300, 1.0)])
 def test_fp16_gradients_are_squared_in_float32(g, wanted):
-    direction = first_update(ol.scale_by_adam(), ones(F16), ones(F16, g))
+    direction = first_update(ol.scale_by_adam(eps=1e-6), ones(F32), ones(F16, g))
     np.testing.assert_allclose(direction, wanted, atol=2e-5)
 
 
@@ -130,8 +130,8 @@ def test_a_hyperparameter_in_half_precision_warns(name, factory):
 def test_infinite_weights_stay_infinite(storage, dtype):
     w, g = jnp.array([-jnp.inf, jnp.inf, 1]), jnp.array([0.0, 1.0, 1.0])
     for tx, grad in (
-        (ol.lamb(0.25, master_weights=storage), 0 * g),
-        (ol.momentum_sgd(0.25, 0.0, master_weights=storage), g),
+        (ol.lamb(0.25, master_weights=storage, dither=False), 0 * g),
+        (ol.momentum_sgd(0.25, 0.0, master_weights=storage, dither=storage == "float32"), g),
     ):
         result, (wanted, _) = (run(tx, x, [grad] * 2) for x in (w.astype(dtype), w))
         np.testing.assert_array_equal(wanted[:2], w[:2])

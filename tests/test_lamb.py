@@ -70,7 +70,7 @@ def test_takes_what_optax_lamb_takes(arguments):
 
 def test_without_a_rate_half_leaves_need_a_wrapper():
     one, chain = jnp.ones(2, BF16), optax.chain(ol.lamb(None), optax.scale(-1e-3))
-    with pytest.warns(UserWarning, match="inside `with_master_weights`"):
+    with pytest.raises(ValueError, match="Wrap the whole chain"):
         chain.init(one)
     found = masters(repeat(ol.with_master_weights(chain), one, one, 100))
     np.testing.assert_allclose(found, 0.90479, atol=1e-5)

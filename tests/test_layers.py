@@ -62,7 +62,7 @@ def test_a_codec_is_named_only_in_its_own_file():
 
 def test_there_are_no_other_side_channels():
     assert files_with(r"ContextVar\(") == {"_store/skipping.py", "_tree/per_leaf.py"}
-    assert files_with("traceback|inspect") == {"_tree/empty_variables.py"}
+    assert files_with("traceback|inspect") == {"_engine/callers.py", "_tree/empty_variables.py"}
 
 
 def test_rules_with_the_same_fields_never_share_a_cached_trace():

@@ -165,12 +165,6 @@ def test_clipping_and_accumulation_see_only_good_unscaled_gradients():
     assert_close(optax.tree.get(found[1], "nu"), optax.tree.get(wanted[1], "nu"))
 
 
-def test_scaling_inside_an_accumulator_warns():
-    state = optax.MultiSteps(ol.with_loss_scaling(optax.sgd(0.1)), 2).init(jnp.ones(1))
-    with pytest.warns(UserWarning, match="accumulator"):
-        assert ol.loss_scale(state) == 2**15
-
-
 @pytest.mark.parametrize(
     "inner",
     [

@@ -23,17 +23,18 @@ LARGE = {"kernel": (512, 512), "bias": (512,), "odd": (33, 5)}
 
 @pytest.mark.parametrize("dtype", [BF16, F16])
 @pytest.mark.parametrize("update_dtype", [None, F32])
-def test_the_master_equals_an_fp32_run_bit_for_bit(dtype, update_dtype, arrangement):
+@pytest.mark.parametrize("dither", [True, False])
+def test_the_master_equals_an_fp32_run_bit_for_bit(dither, dtype, update_dtype, arrangement):
     """Adding a given step is one rounding, so no choice of the compiler excuses a difference."""
     params = random_tree(0, dtype, LARGE, scale=0.02)
     steps = [random_tree(i, F32, LARGE, scale=10.0 ** -(1 + i % 6)) for i in range(1, 25)]
-    tx = ol.with_master_weights(optax.identity(), update_dtype=update_dtype)
+    tx = ol.with_master_weights(optax.identity(), update_dtype=update_dtype, dither=dither)
     result, (wanted, _) = (
         run(tx, params, steps),
         run(optax.identity(), optax.tree.cast(params, F32), steps),
     )
     assert_same_bits(masters(result), wanted)
-    if update_dtype is not None:
+    if update_dtype is not None and not dither:
         assert_same_bits(result[0], jax.tree.map(lambda x: np.asarray(x).astype(dtype), wanted))
 
 
@@ -73,7 +74,9 @@ def test_split_is_lossless_for_bf16_with_float32_updates(arrangement):
     steps += [random_tree(i, F32, {"x": start.shape}, 10.0**-i)["x"] for i in range(8)]
     found = {}
     for storage in ("split", "float32"):
-        tx = ol.with_master_weights(optax.identity(), storage=storage, update_dtype=F32)
+        tx = ol.with_master_weights(
+            optax.identity(), storage=storage, update_dtype=F32, dither=False
+        )
         found[storage] = [masters(run(tx, params, steps[:n])) for n in (1, 2, 3, len(steps))]
     assert_same_bits(found["split"], found["float32"])
     np.testing.assert_array_equal(found["split"][0], start)
@@ -85,7 +88,9 @@ def test_split_is_lossless_for_bf16_with_float32_updates(arrangement):
 def test_what_split_loses(dtype, bits, update_dtype, scale):
     """At most one rounding of the update, and half of 2**-37 among float16's subnormals."""
     params, step = random_tree(0, dtype, LARGE, scale), random_tree(1, F32, LARGE, scale / 10)
-    tx = ol.with_master_weights(optax.identity(), storage="split", update_dtype=update_dtype)
+    tx = ol.with_master_weights(
+        optax.identity(), storage="split", update_dtype=update_dtype, dither=False
+    )
     found = masters(run(tx, params, [step]))["kernel"]
     error = np.abs(found - (params["kernel"].astype(F32) + step["kernel"]))
     allowed = 0 if update_dtype else 2.0 ** (1 - bits) * np.abs(step["kernel"])

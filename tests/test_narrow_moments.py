@@ -84,7 +84,7 @@ def test_a_users_own_state_has_its_moment_narrowed_and_its_scalar_kept(container
 
     inner = optax.chain(optax.GradientTransformation(init, update), optax.scale(-0.01))
     params, *grads = ({"mu": x["w"]} for x in (PARAMS, *GRADS))
-    found = run(narrowed(inner), params, grads)
+    found = run(narrowed(inner, dither=False), params, grads)
     assert narrow_paths(found[1]) == {"0/mu/mu"}
     wanted = masters(run(ol.with_master_weights(optax.sgd(0.01, 0.9)), params, grads))
     assert relative_distance(masters(found), wanted, params) < 0.01

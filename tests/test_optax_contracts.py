@@ -1,5 +1,8 @@
 """What Optax expects of any optimizer, for each optimizer and storage in `OPTIMIZERS`."""
 
+import functools
+import inspect
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -78,7 +81,10 @@ def test_inject_hyperparams(case):
 
 def test_multi_steps(case):
     doubled = [grad for grad in case.grads for _ in range(2)]
-    case.assert_plain_result(run(optax.MultiSteps(case.tx, 2), case.params, doubled))
+    tx = optax.MultiSteps(case.tx, 2)
+    if case.name == "scaled":  # Loss scaling belongs outside.
+        tx = ol.with_loss_scaling(optax.MultiSteps(ol.lamb(RATE), 2), initial_scale=4.0)
+    case.assert_plain_result(run(tx, case.params, doubled))
 
 
 def test_apply_if_finite(case):
@@ -206,3 +212,40 @@ def test_derivatives_equal_optax_lamb(arrangement):
         return jax.jit(jax.grad(loss))(params)
 
     assert_close(derivative(ol.lamb), derivative(optax.lamb), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["lamb", "adamw", "scale_by_adam", "scale_by_trust_ratio"])
+def test_a_name_that_optax_has_too_takes_its_arguments_and_defaults(name):
+    ours, theirs = (inspect.signature(getattr(x, name)).parameters.values() for x in (ol, optax))
+    ours, theirs = ([(x.name, x.kind, x.default) for x in found] for found in (ours, theirs))
+    assert ours[: len(theirs)] == theirs
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("scale_by_adam", {}),
+        ("scale_by_adam", {"nesterov": True, "mu_dtype": jnp.float32}),
+        ("scale_by_trust_ratio", {"trust_coefficient": 0.01, "eps": 1e-7}),
+        ("scale_by_trust_ratio", {"min_norm": 2.0}),
+    ],
+)
+def test_a_part_gives_the_results_of_its_namesake(name, options):
+    params = random_tree(0) | {"bias": jnp.zeros(7)}
+    grads = [optax.tree.scale(1e-7, x) for x in gradients(3)]
+
+    def last_update(tx):
+        state = tx.init(params)
+        for grad in grads:
+            updates, state = jax.jit(tx.update)(grad, state, params)
+        return updates
+
+    assert_close(*(last_update(getattr(x, name)(**options)) for x in (ol, optax)), 1e-5)
+
+
+@pytest.mark.parametrize("factory", [functools.partial(ol.adamw, 0.1), ol.scale_by_adam])
+def test_moment_dtype_overrules_mu_dtype(factory):
+    params = random_tree(0)
+    assert optax.tree.get(factory(mu_dtype=BF16).init(params), "mu")["bias"].dtype == BF16
+    both, one = (factory(moment_dtype="packed2", mu_dtype=x) for x in (BF16, None))
+    assert_same_bits(*(run(tx, params, [params]) for tx in (both, one)))

@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import reference
@@ -131,3 +132,26 @@ def test_apex_with_decay_in_the_gradient():
         seen.append(g / max(1, np.linalg.norm(g)) + 0.2 * w)
         w, _ = reference.lamb(W, seen, 0.1)
     assert_close(run(RECIPES["apex_lamb"](0.1, 0.2, adam_w_mode=False), W, GRADS)[0], w)
+
+
+def test_keras_takes_masks_and_deepspeed_a_schedule():
+    masked = RECIPES["keras_lamb"](0.1, weight_decay=0.2, mask=False)
+    assert_close(run(masked, W, GRADS)[0], reference.lamb(W, GRADS, 0.1, eps=1e-7)[0])
+    assert_close(*(run(RECIPES["deepspeed_lamb"](x), W, GRADS)[0] for x in (lambda _: 0.1, 0.1)))
+
+
+WITH_MASTERS = [x for x in RECIPES if x.endswith(("_lamb", "_sgd")) and x != "momentum_sgd"]
+
+
+@pytest.mark.parametrize("recipe", sorted(set(WITH_MASTERS) - {"caffe2_fp16_sgd"}))
+def test_a_recipe_rounds_its_parameters_to_nearest(recipe):
+    start = jnp.full(256, 1.5, jnp.float16)
+    params, state = run(RECIPES[recipe](2e-3), start, [start])
+    assert (masters((params, state)) != params).all()
+    assert (masters((params, state)).astype(jnp.float16) == params).all()
+
+
+def test_the_two_rules_of_momentum_differ_over_a_warm_up_as_the_manual_says():
+    rate, grads = optax.linear_schedule(0, 1, 20), [jnp.ones(())] * 20
+    ours, theirs = (run(f(rate, 0.9), 0.0, grads)[0] for f in (RECIPES["momentum_sgd"], optax.sgd))
+    assert ours / theirs == pytest.approx(0.63, abs=0.005)

@@ -153,6 +153,7 @@ def test_float32_buffers_of_float64_weights(tx, x64):
     [ol.scale_by_trust_ratio(), sgd(weight_decay=0.9, fp32_update=False, master_weights=None)],
     ids=["trust ratio", "caffe2"],
 )
+@pytest.mark.filterwarnings("ignore:.* keeps no master")
 def test_a_weight_that_was_cast_in_the_same_program_is_read_as_rounded(tx):
     def update(weight, grad):
         weight = weight.astype(F16)

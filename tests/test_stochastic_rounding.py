@@ -56,7 +56,7 @@ def test_split8_walks_without_bias_across_gaps_binades_and_zero(dtype):
     gaps = np.maximum(gaps, 2.0**-31) / np.float32([1, 1, 1.5, 1, 1, 1, 1, 1])
     step = gaps * np.float32([1, -1, 1, 1, -1, 1, -1.5, -1]) / steps
     params, grads = (np.repeat(x[:, None], 4096, axis=1) for x in (starts.astype(dtype), step))
-    found = reference.f64(masters(repeat(adder("split8"), params, grads, steps)))
+    found = reference.f64(masters(repeat(adder("split8", dither=False), params, grads, steps)))
     np.testing.assert_allclose(found.mean(axis=1) - starts, steps * step, rtol=0.04)
     assert (found.std(axis=1)[:6] < 0.1 * gaps[:6]).all()  # With no residual, a whole gap.
 
@@ -93,7 +93,7 @@ def test_bits_are_unrelated_across_leaves_buffers_steps_keys_and_positions():
         state = tx.init(ones)._replace(rounding_step=jnp.int32(count))
         coins += run(tx, ones, [optax.tree.full_like(ones, halfway - 1, F32)], state)[0].values()
         tx = ol.scale_by_adam(0.0, 0.0, moment_dtype=BF16, key=key)
-        state = tx.init(ones)._replace(count=jnp.int32(count))
+        state = tx.init(optax.tree.cast(ones, F32))._replace(count=jnp.int32(count))
         coins += tx.update(optax.tree.full_like(ones, halfway, F32), state)[1].mu.values()
         coins += tx.update(optax.tree.full_like(ones, halfway**0.5, F32), state)[1].nu.values()
     coins += [np.roll(coins[0], shift) for shift in (1, 2, 64)]

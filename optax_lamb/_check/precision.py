@@ -11,6 +11,7 @@ import optax
 
 from optax_lamb._check.moves import TOLERANCE, SmallMoves
 from optax_lamb._check.rehearsal import Rehearsal, stand_ins
+from optax_lamb._engine.callers import WRAP_THE_CHAIN
 from optax_lamb._math.rounding import wide_dtype
 from optax_lamb._state.entries import describe
 from optax_lamb._state.masters import half_weights
@@ -22,10 +23,10 @@ _IDLE_STEPS = 1024  # The length of a round without gradients.
 _LATER_STEPS = [2**power for power in range(11, 23)]  # What the counters are set to.
 # The magnitudes of the stand-ins, as powers of two. At any usual rate, some steps are then small.
 _WEIGHTS, _GRADS = (-14, 1), (-12, 0)
-_REMEDY = """Wrap the whole chain, with any storage but None:
+_REMEDY = f"""{WRAP_THE_CHAIN}
+    tx = optax_lamb.with_loss_scaling(tx)  # For float16 only, and outermost.
 
-    tx = optax_lamb.with_master_weights(optax.chain(...))  # Every transform goes inside.
-    tx = optax_lamb.with_loss_scaling(tx)  # For float16 only, and outermost."""
+Any storage but None will do."""
 
 
 def check_precision(tx: optax.GradientTransformation, params: Tree, **extra_args: object) -> None:

@@ -104,7 +104,8 @@ class Rehearsal:
 
     def go_on(self, weights: Arrays, steps: int) -> tuple[Arrays, Arrays]:
         """Takes so many steps from `weights`, and returns the run's parameters and masters."""
-        start = load_weights(self.state, self.params, self._tree.unflatten(weights))
+        given = self._tree.unflatten(weights)
+        start = load_weights(self.state, self.params, given, keeps_dither=False)
         self.params, self.state = self._loop(*start, self._grads, steps)
         masters = master_params(self.state, self.params)
         return jax.device_get((Params(self.params).floats, Params(masters).floats))

@@ -52,7 +52,7 @@ class RatioPart(NamedTuple):
 
     def init(self, tree: Params) -> TrustRatioState:
         per_leaf.mask(tree, self.mask, self.mask_argument)  # To refuse a bad mask early.
-        shapes = _layer_shapes(per_leaf.layouts(tree, self.layer_axes, None))
+        shapes = _layer_shapes(per_leaf.layouts(tree, self.layer_axes, ()))
         layer_ratios: Tree = {name: jnp.ones(shape, jnp.float32) for name, shape in shapes.items()}
         if self.layer_axes is not None and not tree.leaves:
             # `optax.tree.map_params` calls `init` on a tree with no leaves, and needs the result to

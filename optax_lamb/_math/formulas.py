@@ -62,6 +62,8 @@ class TrustLimits(NamedTuple):
     weight_norm_bounds: Bounds = (None, None)
     ratio_bounds: Bounds = (None, None)
     adapts: Array | None = None  # False on a step whose ratios are all 1. None is always true.
+    coefficient: Scalar | None = None  # Multiplies the quotient.
+    eps: Scalar | None = None  # Is added to its denominator.
 
     def only_while_decaying(self, weight_decay: Scalar | None) -> "TrustLimits":
         """For `always_adapt=False`: the ratio is 1 on a step whose decay is zero."""
@@ -79,5 +81,9 @@ def trust_ratio(weight_norm: Array, direction_norm: Array, limits: TrustLimits) 
     is_one = (weight_norm == 0) | (direction_norm == 0)
     if limits.adapts is not None:
         is_one |= ~limits.adapts
+    if limits.coefficient is not None:
+        weight_norm *= cast_like(weight_norm, limits.coefficient)
+    if limits.eps is not None:
+        direction_norm += cast_like(direction_norm, limits.eps)
     ratio = weight_norm / jnp.where(is_one, 1, direction_norm)
     return jnp.where(is_one, 1, jnp.clip(ratio, *cast_like(ratio, limits.ratio_bounds)))

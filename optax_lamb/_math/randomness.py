@@ -15,6 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from optax_lamb._math.rounding import NEAREST
+
 Key = int | Array  # An integer, a PRNG key, or the raw data of one.
 # The fractional parts of the golden ratio and of the square root of 2, in units of 2**-32. The
 # multiples of these numbers keep far apart from one another, and so fill a circle most evenly.
@@ -101,6 +103,19 @@ def rough_bits(seed: Array, shape: tuple[int, ...]) -> Array:
             # The factor is odd, because an even one would shift the seed's top bits out.
             counter = counter * (jnp.asarray(size, jnp.uint32) | 1) + index
     return _scramble(counter)
+
+
+def position_bits(shape: tuple[int, ...]) -> Array:
+    """A uint32 for each position that depends on nothing else. Its upper bits are uniform.
+
+    All axes are treated alike, so a tied weight and its transposed copy get the same bits. The
+    first position gets `NEAREST`, which suits a leaf of one element best.
+    """
+    product = jnp.ones(shape, jnp.uint32)
+    for axis in range(len(shape)):
+        # Each factor is odd, because even ones would shift the product's top bits out.
+        product *= 2 * lax.broadcasted_iota(jnp.uint32, shape, axis) * _STRIDES[0] + 1
+    return _scramble(product) + (NEAREST - _scramble(jnp.ones((), jnp.uint32)))
 
 
 def _outnumbers_uint32(sizes: Sequence[int]) -> bool:

@@ -1,17 +1,18 @@
 """Adam's moments and direction, which LAMB and AdamW build on."""
 
-import warnings
-
 import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.typing import DTypeLike
 
 from optax_lamb._engine import BufferPart, NoMasterState, Rule, Values, drive
+from optax_lamb._engine.callers import WRAP_THE_CHAIN
+from optax_lamb._engine.masters import warn_of_missing_masters
 from optax_lamb._math.formulas import Scalar, square
 from optax_lamb._math.randomness import Key
 from optax_lamb._store import WIDE, registry
 from optax_lamb._store.buffer_codec import USE_BFLOAT16
+from optax_lamb._store.float_buffers import NearestFirstBuffer
 from optax_lamb._tree import Params, Record, Tree, checks, is_complex, is_half
 
 
@@ -40,6 +41,7 @@ class Adam(Record):
 
 class AdamRule(Rule):
     adam: Adam
+    nesterov_b1: Scalar | None  # The share of `mu` in Nesterov's step, or None for the usual step.
 
     def new_buffers(self, x: Values) -> tuple[Array, Array]:
         mu, nu = x.buffers
@@ -47,6 +49,8 @@ class AdamRule(Rule):
 
     def step(self, x: Values, ratio: Scalar) -> Array:
         mu, nu = x.buffers
+        if self.nesterov_b1 is not None:
+            mu = self.nesterov_b1 * mu + self.adam.one_minus_b1 * x.grad
         return self.adam.direction(mu, nu)
 
 
@@ -80,10 +84,19 @@ class AdamOptions:
         options = self.b1, self.b2, self.eps, self.eps_root
         return Adam(*options, one_minus_b1, 1 - self.b2, mu_correction, nu_correction)
 
-    def moments(self, moment_dtype: DTypeLike | None, key: Key) -> BufferPart:
-        """The part that stores the moments as the user asks."""
+    def nesterov_b1_at(self, count: Array) -> Scalar:
+        """`mu` is used a step ahead, so it takes the next step's correction and not this one's."""
+        next_correction = self.at(optax.safe_increment(count)).mu_correction
+        return self.b1 * next_correction / self.at(count).mu_correction
+
+    def moments(
+        self, moment_dtype: DTypeLike | None, key: Key, mu_dtype: DTypeLike | None = None
+    ) -> BufferPart:
+        """The part that stores the moments. If both dtypes are given, `moment_dtype` holds."""
         reason = " In float16 the second moment underflows."
-        codec = registry.buffer_codec("moment_dtype", moment_dtype, "moments", reason) or WIDE
+        mu_dtype = checks.dtype("mu_dtype", mu_dtype)
+        codec = registry.buffer_codec("moment_dtype", moment_dtype, "moments", reason)
+        codec = codec or (WIDE if mu_dtype is None else NearestFirstBuffer(mu_dtype))
         codec.check_betas(self.b1, self.b2, self._grad_averaging)
         if codec.state_class is None:
             return BufferPart(optax.ScaleByAdamState, codec, checks.key(key), seeds_from_one=True)
@@ -100,26 +113,31 @@ class AdamOptions:
 def without_a_rate(
     tx: optax.GradientTransformationExtraArgs,
 ) -> optax.GradientTransformationExtraArgs:
-    """Makes an optimizer with `learning_rate=None` warn if it meets half-precision leaves."""
+    """Makes an optimizer with `learning_rate=None` refuse half-precision leaves."""
 
-    def init(params: Tree) -> Tree:
-        if any(map(is_half, Params(params).floats.values())):
-            warnings.warn(
-                "With `learning_rate=None`, the steps of half-precision leaves never reach their "
-                "masters. Put the whole chain inside `with_master_weights`.",
-                stacklevel=2,
-            )
-        return tx.init(params)
+    def checked(params: Tree) -> Tree:
+        for name, param in Params(params).floats.items():
+            if is_half(param):
+                raise ValueError(
+                    f"With `learning_rate=None`, a later transform scales the steps, and those of "
+                    f"leaf '{name}' would never reach its master. {WRAP_THE_CHAIN}"
+                )
+        return params
 
-    return tx._replace(init=init)
+    def update(updates: Tree, state: Tree, params: Tree = None, **_: object) -> tuple[Tree, Tree]:
+        return tx.update(updates, state, checked(params))
+
+    return optax.GradientTransformationExtraArgs(lambda params: tx.init(checked(params)), update)
 
 
 def scale_by_adam(
     b1: Scalar = 0.9,
     b2: Scalar = 0.999,
-    eps: Scalar = 1e-6,
+    eps: Scalar = 1e-8,
     eps_root: Scalar = 0.0,
+    mu_dtype: DTypeLike | None = None,
     *,
+    nesterov: bool = False,
     bias_correction: bool = True,
     grad_averaging: bool = True,
     moment_dtype: DTypeLike | None = None,
@@ -131,26 +149,35 @@ def scale_by_adam(
         nu = b2 * nu + (1 - b2) * abs(grad)**2
         direction = (mu / (1 - b1**t)) / (sqrt(nu / (1 - b2**t) + eps_root) + eps)
 
-    The arguments are those of `lamb`. The state is an `optax.ScaleByAdamState`, or with packed
-    moments a `Packed2AdamState` or a `PackedAdamState`. A leaf with no gradient, or that is not
-    floating point, gets the direction None, which `with_master_weights` turns into no change.
+    The arguments are those of `adamw` and `lamb`. The state is an `optax.ScaleByAdamState`, or with
+    packed moments a `Packed2AdamState` or a `PackedAdamState`. A leaf with no gradient, or that is
+    not floating point, gets the direction None, which `with_master_weights` turns into no change.
+    It keeps no masters, so `init` warns if it is given half-precision parameters.
 
     >>> tx = optax_lamb.scale_by_adam()
     >>> grad = jnp.array([300], jnp.float16)
-    >>> direction, state = tx.update(grad, tx.init(grad))
+    >>> direction, state = tx.update(grad, tx.init(jnp.ones(1)))
     >>> round(direction.item(), 3)
     1.0
     """
     adam = AdamOptions(b1, b2, eps, eps_root, bias_correction, grad_averaging)
-    moments = adam.moments(moment_dtype, key)
-    tx = drive(lambda count: AdamRule(adam.at(count)), NoMasterState(), moments)
+    moments = adam.moments(moment_dtype, key, mu_dtype)
+
+    def rule_at(count: Array) -> AdamRule:
+        return AdamRule(adam.at(count), adam.nesterov_b1_at(count) if nesterov else None)
+
+    tx = drive(rule_at, NoMasterState(), moments)
+
+    def init(params: Tree) -> Tree:
+        warn_of_missing_masters("scale_by_adam", Params(params))
+        return tx.init(params)
 
     def update(updates: Tree, state: Tree, params: Tree = None, **_: object) -> tuple[Tree, Tree]:
         if params is None:  # As in Optax, they are optional here.
             params = _stand_in_params(checks.state(state, moments.state_class)[1])
         return tx.update(updates, state, params)
 
-    return tx._replace(update=update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _stand_in_params(moments: Tree) -> Tree:

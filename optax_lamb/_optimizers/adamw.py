@@ -1,36 +1,24 @@
 """AdamW."""
 
-import dataclasses
-
 import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-from optax_lamb._engine import MasterPart, Rule, Values, drive
+from optax_lamb._engine import MasterPart, Values, drive
 from optax_lamb._math.formulas import Scalar, add_decay
 from optax_lamb._math.randomness import Key
-from optax_lamb._optimizers.adam import Adam, AdamOptions, without_a_rate
-from optax_lamb._store.float_buffers import NearestFirstBuffer
+from optax_lamb._optimizers.adam import AdamOptions, AdamRule, without_a_rate
 from optax_lamb._tree import checks
 from optax_lamb._tree.per_leaf import PerLeaf
 
 
-class AdamWRule(Rule):
+class AdamWRule(AdamRule):
     """The formula in the docstring of `adamw`."""
 
-    adam: Adam
     learning_rate: Scalar
-    nesterov_b1: Scalar | None  # The share of `mu` in Nesterov's step, or None for the usual step.
-
-    def new_buffers(self, x: Values) -> tuple[Array, Array]:
-        mu, nu = x.buffers
-        return self.adam.new_moments(mu, nu, x.grad)
 
     def step(self, x: Values, ratio: Scalar) -> Array:
-        mu, nu = x.buffers
-        if self.nesterov_b1 is not None:
-            mu = self.nesterov_b1 * mu + self.adam.one_minus_b1 * x.grad
-        direction = self.adam.direction(mu, nu)
+        direction = super().step(x, ratio)
         return -self.learning_rate * add_decay(direction, self.weight_decay, x.weight)
 
 
@@ -49,7 +37,7 @@ def adamw(
     moment_dtype: DTypeLike | None = None,
     update_dtype: DTypeLike | None = None,
     key: Key = 0,
-    dither: bool = False,
+    dither: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
     """AdamW (Loshchilov and Hutter 2019), a replacement for `optax.adamw` in any precision:
 
@@ -61,7 +49,7 @@ def adamw(
 
     Args:
         mu_dtype: Keeps `mu` alone in this dtype, rounded to nearest as in Optax. `moment_dtype`
-            saves more, and has no bias.
+            saves more, has no bias, and overrules this.
         nesterov: True takes the direction from `b1 * mu + (1 - b1) * grad`, each term corrected
             for its own bias.
 
@@ -80,19 +68,10 @@ def adamw(
 
     def rule_at(count: Array) -> AdamWRule:
         rate, decay = checks.rate_and_decay_at(count, rate_or_sign, weight_decay)
-        adam, nesterov_b1 = options.at(count), None
-        if nesterov:
-            # `mu` is used a step ahead, so it takes the next step's correction and not this one's.
-            next_correction = options.at(optax.safe_increment(count)).mu_correction
-            nesterov_b1 = adam.b1 * next_correction / adam.mu_correction
-        return AdamWRule(adam, rate, nesterov_b1, weight_decay=decay)
+        nesterov_b1 = options.nesterov_b1_at(count) if nesterov else None
+        return AdamWRule(options.at(count), nesterov_b1, rate, weight_decay=decay)
 
-    moments = options.moments(moment_dtype, key)
-    if mu_dtype is not None:
-        if moment_dtype is not None:
-            raise ValueError("`moment_dtype` sets the dtype of `mu` too. Leave out `mu_dtype`.")
-        codec = NearestFirstBuffer(checks.dtype("mu_dtype", mu_dtype))
-        moments = dataclasses.replace(moments, codec=codec)
+    moments = options.moments(moment_dtype, key, mu_dtype)
     masters = MasterPart(master_weights, update_dtype, key, dither)
     tx = drive(rule_at, masters, moments, decay_mask=mask)
     return without_a_rate(tx) if learning_rate is None else tx

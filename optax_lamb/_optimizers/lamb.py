@@ -78,7 +78,7 @@ def lamb(
     moment_dtype: DTypeLike | None = None,
     update_dtype: DTypeLike | None = None,
     key: Key = 0,
-    dither: bool = False,
+    dither: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
     """LAMB (You et al. 2019, arXiv 1904.00962), a replacement for `optax.lamb` in any precision.
 
@@ -98,7 +98,8 @@ def lamb(
 
     Args:
         learning_rate: A number or a schedule. None, as in Optax, returns `ratio * u` for a later
-            transform to scale; put that chain inside `with_master_weights`.
+            transform to scale; on half-precision leaves, that chain must be inside
+            `with_master_weights`.
         b1: The decay of `mu`, in [0, 1).
         b2: The decay of `nu`, in [0, 1).
         eps: Added outside the square root.
@@ -115,16 +116,17 @@ def lamb(
         ratio_bounds: `(lower, upper)` for the ratio, applied if neither norm is 0.
         layer_axes: The axes of a leaf (an int, a tuple or None) that index separate layers, as in
             scanned stacks and expert weights. Each layer gets its own ratio.
-        axis_name: The axes of `shard_map` or `pmap` (a name, a tuple or None) over which leaves
-            are split. `shard_map` knows which leaves are replicated, and they count once. `pmap`
-            and `check_vma=False` do not: there, give a tree with None for replicated leaves.
+        axis_name: The axes of `shard_map` or `pmap` (a name or a tuple) over which leaves are
+            split. `shard_map` knows which leaves are split: they need this option, or `()` to keep
+            the shards apart, and the others count once. `pmap` and `check_vma=False` do not know:
+            there, give a tree with None for replicated leaves.
         master_weights: The `storage` of `with_master_weights`.
         moment_dtype: None or float32 keeps the moments in 8 bytes, bfloat16 in 4, and `"packed2"`
             in 2. The last two are rounded stochastically. `"packed"` is an older layout of 2 bytes
             with a short range, which draws a warning here.
         update_dtype: As in `with_master_weights`.
-        key: An integer or a PRNG key that seeds stochastic rounding and `dither`.
-        dither: As in `with_master_weights`. Set it to fine-tune pretrained 16-bit weights.
+        key: An integer or a PRNG key that seeds stochastic rounding.
+        dither: As in `with_master_weights`.
 
     Returns:
         A transformation whose state is a `MasterWeightsState` around the pair

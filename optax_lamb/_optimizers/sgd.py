@@ -99,7 +99,7 @@ def momentum_sgd(
     momentum_dtype: DTypeLike | None = None,
     update_dtype: DTypeLike | None = None,
     key: Key = 0,
-    dither: bool = False,
+    dither: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
     """Momentum SGD for any precision, by Caffe2's and MXNet's rule:
 
@@ -124,8 +124,8 @@ def momentum_sgd(
         momentum_dtype: None, float32, bfloat16 or float16. A 16-bit trace is rounded
             stochastically, or to nearest with `master_weights=None`.
         update_dtype: As in `with_master_weights`.
-        key: An integer or a PRNG key that seeds stochastic rounding and `dither`.
-        dither: As in `with_master_weights`. Set it to fine-tune pretrained 16-bit weights.
+        key: An integer or a PRNG key that seeds stochastic rounding.
+        dither: As in `with_master_weights`.
 
     Returns:
         A transformation whose state is a `MasterWeightsState` around a `MomentumSgdState`, or
@@ -158,8 +158,7 @@ def momentum_sgd(
 
     if master_weights is not None:
         raise ValueError("`fp32_update=False` keeps no master. Pass `master_weights=None`.")
-    if checks.boolean("dither", dither):
-        raise ValueError("`fp32_update=False` keeps no master to dither. Leave `dither` out.")
+    checks.boolean("dither", dither)
     reason = " `fp32_update=False` works in float16."
     checks.dtype("momentum_dtype", momentum_dtype, ("float16",), reason)
     steps = RoundedSteps(checks.dtype("update_dtype", update_dtype, ("float16", "float32"), reason))

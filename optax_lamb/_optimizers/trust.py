@@ -1,12 +1,14 @@
 """LAMB's trust ratio, as a transform of its own."""
 
+import jax.numpy as jnp
 import optax
 from jax import Array
 
 from optax_lamb._engine import RatioPart, Rule, TrustRatioState, Values, step_leaves
 from optax_lamb._engine.driver import required_params
+from optax_lamb._engine.masters import warn_of_missing_masters
 from optax_lamb._engine.step import StoredMasters, updates_tree
-from optax_lamb._math.formulas import Bounds, Scalar, TrustLimits, trust_ratio
+from optax_lamb._math.formulas import Bounds, Scalar, TrustLimits, cast_like, trust_ratio
 from optax_lamb._store import Skip
 from optax_lamb._tree import Params, Tree, checks
 from optax_lamb._tree.per_leaf import PerLeaf
@@ -16,18 +18,24 @@ class TrustRule(Rule):
     """The formula in the docstring of `scale_by_trust_ratio`. Its update arrives as `x.grad`."""
 
     limits: TrustLimits
+    min_norm: Scalar
 
     def norm_operands(self, x: Values) -> tuple[Array, Array]:
         return x.weight, x.grad
 
     def ratio(self, weight_norm: Array, direction_norm: Array) -> Array:
-        return trust_ratio(weight_norm, direction_norm, self.limits)
+        floor = cast_like(weight_norm, self.min_norm)
+        norms = jnp.maximum(weight_norm, floor), jnp.maximum(direction_norm, floor)
+        return trust_ratio(*norms, self.limits)
 
     def step(self, x: Values, ratio: Scalar) -> Array:
         return x.grad * ratio
 
 
 def scale_by_trust_ratio(
+    min_norm: Scalar = 0.0,
+    trust_coefficient: Scalar = 1.0,
+    eps: Scalar = 0.0,
     *,
     mask: PerLeaf = None,
     weight_norm_bounds: Bounds = (None, None),
@@ -37,22 +45,32 @@ def scale_by_trust_ratio(
 ) -> optax.GradientTransformationExtraArgs:
     """Scales each leaf's update to the length of its weight, in at least float32:
 
-        weight_norm = clip(norm(weight), *weight_norm_bounds)
-        ratio = clip(weight_norm / norm(update), *ratio_bounds), or 1 if either norm is 0
+        weight_norm = clip(max(norm(weight), min_norm), *weight_norm_bounds)
+        update_norm = max(norm(update), min_norm)
+        ratio = trust_coefficient * weight_norm / (update_norm + eps)
+        ratio = clip(ratio, *ratio_bounds), or 1 if either norm is 0
 
-    `mask` is `lamb`'s `trust_mask`: where it is False the ratio is 1. The other arguments are
-    those of `lamb`. The state is a `TrustRatioState`.
+    `mask` is `lamb`'s `trust_mask`: where it is False the ratio is 1. The arguments after it are
+    those of `lamb`. The state is a `TrustRatioState`. It keeps no masters, so `init` warns if it is
+    given half-precision parameters.
 
     >>> tx = optax_lamb.scale_by_trust_ratio()
     >>> weight, update = jnp.array([3.0, 4.0]), jnp.array([0.0, 1.0])
     >>> tx.update(update, tx.init(weight), weight)[0]
     Array([0., 5.], dtype=float32)
     """
-    rule = TrustRule(checks.trust_limits(weight_norm_bounds, ratio_bounds))
+    min_norm, coefficient, eps = map(checks.as_scalar, (min_norm, trust_coefficient, eps))
+    checks.non_negative("min_norm", min_norm)
+    checks.non_negative("trust_coefficient", coefficient)
+    checks.non_negative("eps", eps)
+    limits = checks.trust_limits(weight_norm_bounds, ratio_bounds)
+    rule = TrustRule(limits._replace(coefficient=coefficient, eps=eps), min_norm)
     ratios, no_masters = RatioPart(layer_axes, axis_name, mask), StoredMasters(None, {})
 
     def init(params: Tree) -> TrustRatioState:
-        return ratios.init(Params(params))
+        tree = Params(params)
+        warn_of_missing_masters("scale_by_trust_ratio", tree)
+        return ratios.init(tree)
 
     def update(updates: Tree, state: Tree, params: Tree = None, **_: object) -> tuple[Tree, Tree]:
         tree = required_params(params, updates)

@@ -37,7 +37,7 @@ def convert_state(
     """Carries a run over to the optimizer `tx`, and returns the new `(params, state)`.
 
     Whatever the old optimizer had learned arrives: counts, moments, masters and the wrappers'
-    states, with their shardings, rounded to nearest if `tx` stores fewer bits. Anything that `tx`
+    states, with their shardings, rounded if `tx` stores fewer bits. Anything that `tx`
     has no place for is an error, and so is a moment that `state` lacks. A wrapper that only `tx`
     has starts afresh, and so does a master, with `dither` if `tx` has it. There is a warning if a
     schedule must start again, if a setting in the state overrules that of `tx`, or if the loss
@@ -162,7 +162,7 @@ class _Conversion:
 
         def is_needed(at: int, entry: Entry) -> bool:
             if entry.role is Role.RESIDUAL:
-                return entry.path in self.half and self._has_only_its_param(self.half[entry.path])
+                return entry.path in self.half and self.half[entry.path].residual is None
             return at not in self.pairs or entry.role is Role.SETTING
 
         @jax.jit  # XLA drops the rest of `init`, so memory never holds a third whole state.
@@ -174,10 +174,6 @@ class _Conversion:
 
     def _new_dtype(self, weight: StoredWeight) -> np.dtype:
         return dtype_of(weight.param) if self.param_dtype is None else self.param_dtype
-
-    def _has_only_its_param(self, weight: StoredWeight) -> bool:
-        """Whether the parameter holds all that is known of the weight, and stays as it is."""
-        return weight.residual is None and self._new_dtype(weight) == dtype_of(weight.param)
 
     def _check_places_of_masters(self, places: dict[Path, int]) -> None:
         for path, at in places.items():
@@ -196,14 +192,19 @@ class _Conversion:
         """One weight in its new dtype and codec. `at` is the index of its new residual, if any."""
         codec = MasterCodec() if at is None else self.new[at].codec
         assert isinstance(codec, MasterCodec)
-        if self._has_only_its_param(old):  # It starts as `tx` starts it, which may be with dither.
-            return StoredWeight(old.param, None if at is None else self.arrays[at], codec)
         dtype = self._new_dtype(old)
-        if old.residual is not None and (dtype, codec) == (dtype_of(old.param), old.codec):
-            return old._replace(
-                residual=jnp.copy(on_device(old.residual))
-            )  # Either may be donated.
+        is_same_dtype = dtype == dtype_of(old.param)
+        # With no place for the master, the parameter stays. Rounding the master to nearest would
+        # undo the dither, and with it much of what a short run has learned.
+        if is_same_dtype and (old.residual is None or at is None):
+            return StoredWeight(old.param, None if at is None else self.arrays[at], codec)
+        if is_same_dtype and old.residual is not None and codec == old.codec:
+            # It is copied, because either state may be donated.
+            return old._replace(residual=jnp.copy(on_device(old.residual)))
         new = store_weight(name_of(path), old.master(), dtype, codec)
+        if old.residual is None and new.residual is not None and at is not None:
+            # A new master that lies exactly on its parameter starts as `tx` starts it, with dither.
+            new = new._replace(residual=jnp.where(new.residual == 0, self.arrays[at], new.residual))
         return new._replace(param=placed_like(new.param, old.param))
 
     def _converted(self, at: int) -> Array:

@@ -80,8 +80,11 @@ def set_master_params(state: Tree, params: Tree, weights: Tree) -> tuple[Tree, T
 
     The weights are rounded to the dtypes of `params`, and the state keeps the rest, as far as its
     storage can. Moments, counts and shardings stay. So does a leaf whose weight is None, or that is
-    no float of 16 bits or more. The new masters replace any `dither`. Where an Optax optimizer
-    keeps a copy of the weights, as `schedule_free` does, the copy moves with them.
+    no float of 16 bits or more. Where an Optax optimizer keeps a copy of the weights, as
+    `schedule_free` does, the copy moves with them.
+
+    A weight that comes in its parameter's own dtype has no further bits to keep. So with `"split"`
+    and `"split8"` its residual stays, and with that the dither.
 
     >>> weights = jnp.array([1 + 2**-20])
     >>> params = weights.astype(jnp.bfloat16)
@@ -93,10 +96,10 @@ def set_master_params(state: Tree, params: Tree, weights: Tree) -> tuple[Tree, T
     if half_weights(state, params):
         made_by = "one of our optimizers, or of `with_master_weights`"
         require_parts(state, MasterWeightsState, made_by)
-    return load_weights(state, params, weights)
+    return load_weights(state, params, weights, keeps_dither=True)
 
 
-def load_weights(state: Tree, params: Tree, weights: Tree) -> tuple[Tree, Tree]:
+def load_weights(state: Tree, params: Tree, weights: Tree, keeps_dither: bool) -> tuple[Tree, Tree]:
     """As `set_master_params`, but it also takes a state that keeps no masters."""
     tree, half = Params(params, allow_quantized=True), half_weights(state, params)
     given = tree.gradients(weights, "tree `weights`", "Give it the structure of `params`.")
@@ -105,6 +108,9 @@ def load_weights(state: Tree, params: Tree, weights: Tree) -> tuple[Tree, Tree]:
         old = half.get(tree.paths[name]) or StoredWeight(tree.floats[name])
         weight = on_device(placed_like(weight, old.param))
         new = store_weight(name, weight, dtype_of(old.param), old.codec)
+        if keeps_dither and old.codec.dithers_at_start and dtype_of(weight) == dtype_of(old.param):
+            new = new._replace(residual=None)  # The old one stays.
+            weight = old._replace(param=new.param).master()
         new_params[name] = _in_place_of(old.param, new.param)
         changes[tree.paths[name]] = old, weight, new.residual
 

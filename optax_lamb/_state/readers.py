@@ -1,12 +1,11 @@
 """Reading trust ratios and the loss scale from any nesting of Optax states."""
 
-import warnings
-
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
 
+from optax_lamb._engine.callers import SCALE_OUTSIDE
 from optax_lamb._engine.ratios import TrustRatioState, leaf_ids
 from optax_lamb._state.entries import WRONG_PARAMS, find_parts, require_parts
 from optax_lamb._state.loss_scale import LossScaleState
@@ -58,11 +57,7 @@ def loss_scale(state: Tree) -> Array:
             "`with_loss_scaling` around the whole optimizer."
         )
     if any(find_parts(x, LossScaleState) for x in find_parts(state, optax.MultiStepsState)):
-        warnings.warn(
-            "`with_loss_scaling` is inside `optax.MultiSteps`, whose accumulator never recovers "
-            "from an overflow. Use `with_loss_scaling(optax.MultiSteps(...))`.",
-            stacklevel=2,
-        )
+        raise ValueError(SCALE_OUTSIDE)
     return found[0].scale
 
 

@@ -1,7 +1,8 @@
 """The master codecs whose residual is an integer: the master's next bits after the parameter's.
 
 Every such integer gives a master that rounds to the parameter, so a stale one does no harm. For the
-same reason none can hold a miss, which is lost.
+same reason none can hold a miss, which is lost. Nor is there room for the thresholds of the float32
+residual, so these codecs dither by starting each master up to half a gap from its parameter.
 """
 
 import jax.numpy as jnp
@@ -40,7 +41,7 @@ class SplitResidual(MasterCodec):
         # sides, and need 65,537 different residuals.
         return round_with_noise(away_from_zero(master, dtype), dtype, NEAREST)
 
-    def dither(self, param: Array, noise: Array, dtype: np.dtype) -> Array:
+    def start(self, param: Array, noise: Array, dtype: np.dtype) -> Array:
         return offsets.random_offset(param, noise, dtype).astype(jnp.int16)
 
 
@@ -79,7 +80,7 @@ class ByteResidual(MasterCodec):
     def nearest_param(self, master: Array, dtype: np.dtype) -> Array:
         return round_with_noise(master, dtype, NEAREST)
 
-    def dither(self, param: Array, noise: Array, dtype: np.dtype) -> Array:
+    def start(self, param: Array, noise: Array, dtype: np.dtype) -> Array:
         return offsets.random_signed_integer(param, noise, 8).astype(jnp.int8)
 
 

@@ -2,8 +2,13 @@
 
 The parameter is the master rounded to 16 bits, and the *residual* in the state holds the rest.
 
+Pretrained weights start exactly on their masters. Rounded to nearest, none would change until its
+master had moved by half a gap, and the model would lag behind. *Dither* makes the parameters change
+at different times, so that on average they follow even the smallest move. Each codec with a
+residual has its own way to do that.
+
 Users prune, project and load weights without telling the optimizer. So a residual counts only if it
-can belong to its parameter: the master that they make must round to that parameter, and the
+can belong to its parameter: the master that they make must lie within a gap of it, and the
 parameter must not be zero. In return, a codec gives a parameter of zero only to a master of zero.
 
 The optimizer cannot set a parameter. It returns an update, which the user adds. A 16-bit update
@@ -21,7 +26,6 @@ import numpy as np
 from jax import Array
 
 from optax_lamb._backend.fusion import cast_update, round_quickly, widen_exactly
-from optax_lamb._math import offsets
 from optax_lamb._math.rounding import F16_SMALLEST, pass_gradient, with_sign
 from optax_lamb._store.skipping import NO_STEP, old_if_skipped
 from optax_lamb._tree.placement import sharded_like
@@ -47,16 +51,18 @@ class Move(NamedTuple):
 class MasterCodec:
     """The base of the master codecs. By itself it keeps no residual, and rounds to nearest.
 
-    Callers use `decode`, `encode`, `store` and `dither`. A subclass with a residual defines `join`
+    Callers use `decode`, `encode`, `store` and `start`. A subclass with a residual defines `join`
     and `split`, and any subclass may override the three methods that follow those. All of these
     get float32 arrays, and the 16-bit `dtype` that the parameter is stored in.
     """
 
     update_dtype: np.dtype | None = None  # None is the parameter's own.
+    dithers: bool = False
 
     option: ClassVar[str | None]  # The value of `master_weights` that asks for it.
     residual_dtype: ClassVar[np.dtype | None] = None
     is_random: ClassVar[bool] = False  # Whether a step needs a seed.
+    dithers_at_start: ClassVar[bool] = True  # By `start`. If not, `update_for` must see to it.
 
     @property
     def residual_can_hold_master(self) -> bool:
@@ -113,20 +119,19 @@ class MasterCodec:
         residual = None if self.residual_dtype is None else self.split(master, param, dtype)
         return param.astype(dtype), residual
 
-    def dither(self, param: Array, noise: Array, dtype: np.dtype) -> Array:
-        """Turns a uniform uint32 into a residual whose master still rounds to `param`.
+    def start(self, param: Array, noise: Array, dtype: np.dtype) -> Array:
+        """Dithers by turning a uniform uint32 into a first residual, in place of zero.
 
-        The master lies on either side with equal chance, and evenly up to the point where it would
-        round to a neighbour. A small move then carries it past that point with a chance of the move
-        over the gap on that side. So the parameter follows in expectation, even at a power of two.
+        The master lies on either side of `param` with equal chance, and evenly up to the point
+        where it would round to a neighbour. A small move then carries it past that point with a
+        chance of the move over the gap on that side, even at a power of two.
+
+        `param` may be a placeholder, so the residual must also suit the weight that replaces it.
         """
-        master = offsets.add_offset(param, offsets.random_offset(param, noise, dtype), dtype)
-        # One of the offsets is a tie, which this codec may round to the neighbour.
-        master = jnp.where(self.nearest_param(master, dtype) == param, master, param)
-        return self.split(master, param, dtype)
+        raise NotImplementedError
 
     def join(self, param: Array, residual: Array, dtype: np.dtype) -> Array:
-        """The master. If the residual cannot belong to `param`, it must still round to `param`."""
+        """The master. If the residual cannot belong to `param`, it must still be close to it."""
         raise NotImplementedError
 
     def split(self, master: Array, param: Array, dtype: np.dtype) -> Array:

@@ -54,11 +54,11 @@ def describe_residual(dtype: np.dtype | None, argument: str) -> str:
     return f"{dtype} ({argument}={options})" if options else str(dtype)
 
 
-def master_codec(argument: str, option: object, update_dtype: np.dtype | None) -> MasterCodec:
+def master_codec(argument: str, option: object) -> type[MasterCodec]:
     """The codec that the user asks for by passing `option` as `argument`."""
     if not isinstance(option, str | None) or option not in MASTER_CODECS:
         raise ValueError(f"`{argument}` must be one of {tuple(storages())}; got {option!r}.")
-    return MASTER_CODECS[option](update_dtype)
+    return MASTER_CODECS[option]
 
 
 def buffer_codec(

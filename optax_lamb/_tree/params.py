@@ -121,8 +121,8 @@ class Params:
         must have no array for it. `describe` words a dtype for the error.
         """
         remedy = (
-            "Use the options and the parameters that the state was made with, or call `init`. "
-            "`convert_state` carries a run over to other options."
+            "Use the options, the parameters and the dtypes that the state was made with, or call "
+            "`init`. `convert_state` carries a run over to others."
         )
         wanted = dict.fromkeys(self.leaves) | {k: dtype_for(x) for k, x in self.floats.items()}
         unused = {self.paths[name] for name, dtype in wanted.items() if dtype is None}

@@ -50,6 +50,8 @@ def mask(tree: Params, option: PerLeaf, argument: str) -> dict[str, bool]:
 
 def layouts(tree: Params, layer_axes: PerLeaf, axis_name: PerLeaf) -> dict[str, Layout]:
     """The layout of each trainable leaf."""
+    if axis_name is None:
+        _refuse_shards(tree)
     axes = _value_for_each_leaf(tree, layer_axes, "layer_axes", tuple_of=int | np.integer)
     names = _value_for_each_leaf(tree, axis_name, "axis_name", tuple_of=str)
     is_tracked, found = functools.cache(_is_tracked), {}
@@ -59,6 +61,22 @@ def layouts(tree: Params, layer_axes: PerLeaf, axis_name: PerLeaf) -> dict[str, 
         layers = _checked_axes(_as_tuple(axes[leaf]), leaf, np.shape(x))
         found[leaf] = Layout(np.shape(x), layers, tuple(split))
     return found
+
+
+def _refuse_shards(tree: Params) -> None:
+    """Shards may be pieces of one array or separate models, and only the user knows which."""
+    split = {
+        name: axes
+        for name, x in tree.floats.items()
+        if (axes := [axis for axis in varying_axes(x) if jax.lax.axis_size(axis) > 1])
+    }
+    if split:
+        names = tuple(sorted({axis for axes in split.values() for axis in axes}, key=str))
+        raise ValueError(
+            f"Leaf '{next(iter(split))}' differs between the shards of `shard_map`, and "
+            f"`axis_name` is not set. Pass `axis_name={names}` to take the shards together, as "
+            "`jit` does, or `axis_name=()` to take each one apart."
+        )
 
 
 def _value_for_each_leaf(

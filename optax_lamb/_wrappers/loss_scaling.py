@@ -9,6 +9,7 @@ import optax
 from jax import Array
 
 from optax_lamb._backend import norms
+from optax_lamb._engine import callers
 from optax_lamb._math import formulas
 from optax_lamb._math.formulas import Scalar
 from optax_lamb._math.rounding import narrow, widen
@@ -38,8 +39,8 @@ def with_loss_scaling(
         else: run `inner`, and after growth_interval such steps in a row, scale *= growth_factor
 
     A skipped step leaves the parameters and all of the inner state as they were. Make this the
-    outermost wrapper, so that clipping sees unscaled gradients and `optax.MultiSteps` never
-    accumulates a bad one.
+    outermost wrapper, so that clipping sees unscaled gradients. Inside `optax.MultiSteps`, which
+    would keep a bad gradient for good, it is refused.
 
     Args:
         inner: The optimizer. It sees float32 gradients, so an Optax optimizer on half-precision
@@ -50,7 +51,8 @@ def with_loss_scaling(
         backoff_factor: Between 0 and 1.
         min_scale: The least scale.
         max_scale: The greatest scale.
-        axis_name: The axes of `shard_map` or `pmap` whose shards must agree on skipping.
+        axis_name: The axes of `shard_map` or `pmap` whose shards must agree on skipping, as in
+            `lamb`.
         hysteresis: A positive integer. Above 1, a lone bad batch leaves the scale as it is. A
             skipped step then lowers it only if it is at least the hysteresis-th in a row, or at
             least that in the run and under `growth_interval` finite steps after another.
@@ -103,6 +105,7 @@ def with_loss_scaling(
         updates: Tree, state: Tree, params: Tree = None, **extra: object
     ) -> tuple[Tree, Tree]:
         checks.state(state, LossScaleState)
+        callers.refuse_accumulator()
         factor = 1 / state.scale
         overflows = norms.any_nonzero(_is_not_finite, Params(updates), axis_name, factor)
         skip = Skip(overflows, state.inner_state)

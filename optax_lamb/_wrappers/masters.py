@@ -38,7 +38,7 @@ def with_master_weights(
     storage: str | None = "float32",
     update_dtype: DTypeLike | None = None,
     key: Key = 0,
-    dither: bool = False,
+    dither: bool = True,
     moment_dtype: DTypeLike | None = None,
     moments: Sequence[str] = ("mu", "nu", "trace"),
 ) -> optax.GradientTransformationExtraArgs:
@@ -49,10 +49,10 @@ def with_master_weights(
         update = round(master) - param
         residual = master - (param + update)
 
-    Weights that are loaded, pruned or projected after `init` are kept: a residual that would round
-    one to another value is dropped. Put every transform that changes updates inside `inner`: one
-    that is chained after the wrapper never reaches the master. Leaves that are not floating point,
-    and leaves whose gradient is None, stay as they are.
+    Weights that are loaded, pruned or projected after `init` are kept: a residual that cannot
+    belong to one is dropped. Put every transform that changes updates inside `inner`: one that is
+    chained after the wrapper would never reach the master, and is refused. Leaves that are not
+    floating point, and leaves whose gradient is None, stay as they are.
 
     Args:
         inner: The optimizer. It sees the masters and widened gradients.
@@ -61,12 +61,13 @@ def with_master_weights(
             rounds each new weight without bias. None keeps none and rounds to nearest, which loses
             small steps.
         update_dtype: The dtype of the updates of half-precision leaves: by default their own,
-            or float32, with which a parameter lands on the nonzero value nearest its master.
-        key: An integer or a PRNG key that seeds stochastic rounding and `dither`.
-        dither: True starts each master at a random point among those that round to its parameter.
-            Use it for pretrained 16-bit weights: without it, a parameter stays where it is until
-            its master has moved by half a gap, so the model lags behind in a short or slow run.
-            It needs a residual, and with `"float32"`, `init` must be given the loaded weights.
+            or float32, with which a parameter always lands on its rounded master.
+        key: An integer or a PRNG key that seeds stochastic rounding.
+        dither: True makes the parameters follow even a small move of their masters, on average:
+            each position moves on to the next 16-bit value at a threshold of its own. With
+            `"float32"` the masters stay exact; with `"split"` and `"split8"` they start up to half
+            a gap from the parameters. False rounds to nearest, so a pretrained model lags behind
+            its masters in a short or slow run. It has no effect without a residual.
         moment_dtype: bfloat16 keeps the inner optimizer's moments in 2 bytes each, rounded without
             bias, for leaves of any dtype. `inner` sees them in float32.
         moments: The fields of the inner state that hold those moments, in any nesting. Counts,
@@ -87,10 +88,6 @@ def with_master_weights(
     def init(params: Tree) -> MasterWeightsState:
         tree = Params(params)
         residuals = masters.first_residuals(tree)
-        if dither and isinstance(params, optax.LookaheadParams):
-            # Its two halves start equal, so their masters must too.
-            fast = tree.unflatten(residuals).fast
-            residuals = Params(optax.LookaheadParams(fast, jax.tree.map(jnp.copy, fast))).leaves
         with showing_masks(tree):
             inner_state = inner.init(tree.unflatten(_first_masters(masters, tree, residuals)))
         if any(map(is_half, tree.floats.values())):
@@ -141,7 +138,7 @@ def _first_masters(masters: MasterPart, tree: Params, residuals: dict[str, Array
             return param.update(dtype=wide_dtype(param.dtype))
         if not is_half(param):
             return param
-        if masters.options.dither:
+        if name in residuals and masters.codec.dithers_at_start:
             return decode_master(masters.codec, on_device(param), residuals[name])
         return widen(param)
 
