@@ -16,6 +16,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--steps", type=common.positive_int, default=train_transformer.STEPS)
     parser.add_argument("--optimizer", choices=train_transformer.LEARNING_RATES, default="lamb")
     parser.add_argument("--only", nargs="+", choices=train_transformer.MODES)
+    common.add_compute_flag(parser)
     args = parser.parse_args(argv)
     offered = train_transformer.modes_of(args.optimizer)
     if unknown := set(args.only or ()) - set(offered):
@@ -24,9 +25,8 @@ def main(argv: list[str] | None = None) -> None:
     text, seeds = common.read_text(None), range(args.seeds)
 
     def end(mode: str, seed: int) -> float:
-        return train_transformer.train(text, mode, args.steps, seed, None, args.optimizer)[
-            args.steps
-        ]
+        options = args.steps, seed, None, args.optimizer, args.compute
+        return train_transformer.train(text, mode, *options)[args.steps]
 
     losses = {mode: np.array([end(mode, s) for s in seeds]) for mode in ("optax-fp32", *modes)}
     rows = []
@@ -39,7 +39,7 @@ def main(argv: list[str] | None = None) -> None:
                 "% over fp32": f"{excess.mean():+.2f} ({excess.min():+.2f} to {excess.max():+.2f})",
             }
         )
-    workloads.print_table(f"Mean and range over {args.seeds} seeds", rows)
+    workloads.print_table(f"Mean and range over {args.seeds} seeds, {args.compute} compute", rows)
     workloads.save(args.json, rows)
 
 

@@ -78,7 +78,7 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     config, tokenizer, start = bert.load(args.model)
     text = MaskedText(common.read_text(args.text), tokenizer, args.length)
-    graph, held_out = bert.abstract(config)[0], text.held_out(args.held_out_rows)
+    graph, held_out = bert.abstract(config, args.compute)[0], text.held_out(args.held_out_rows)
     wanted = train(BASELINE, args, graph, start, text)
 
     def row(name: str, weights: Any) -> dict[str, Any]:

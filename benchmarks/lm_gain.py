@@ -1,6 +1,8 @@
 """How much of an fp32 run's gain in held-out loss the bf16 parameters of the LM example get.
 
-It takes the example's flags. All runs start from the same weights, and see the same batches.
+It takes the example's flags. All runs start from the same weights, and see the same batches. With
+--compute bfloat16, the fp32 run is the usual mixed precision. Each run's weights are judged in
+float32 compute all the same, since bf16 would round those of the fp32 run and hide half its gain.
 It imports the example, so run it with PYTHONPATH=examples.
 """
 
@@ -27,7 +29,7 @@ from llama_files import Source
 
 OURS = {
     "2-byte": MODES["2-byte"],
-    "12-byte-undithered": MODES["12-byte"] | {"dither": False},
+    "12-byte-undithered": {"dither": False},
     "12-byte": MODES["12-byte"],
     "3-byte-undithered": MODES["3-byte"] | {"dither": False},
     "3-byte": MODES["3-byte"],
@@ -60,7 +62,7 @@ def layer_axes(params: nnx.State) -> nnx.State:
 
 class Snapshot(NamedTuple):
     loss: float
-    loss_of_masters: float
+    loss_in_own_compute: float
     weights: list[np.ndarray]  # The trained parameters, on the host.
 
 
@@ -75,11 +77,9 @@ def snapshots(run: Run, args: argparse.Namespace, source: Source, text: Text) ->
         model, optimizer = nnx.merge(graph, changing, frozen, copy=True)
         params = nnx.state(model, optimizer.wrt)
         weights = [np.array(x) for x in jax.tree.leaves(params)]
-        loss = of_masters = float(held_out_loss(model, text.held_out))
-        if jax.tree.leaves(optax.tree.get(optimizer.opt_state, "residual")):
-            nnx.update(model, optax_lamb.master_params(optimizer.opt_state, params))
-            of_masters = float(held_out_loss(model, text.held_out))
-        yield Snapshot(loss, of_masters, weights)
+        in_own_compute = float(held_out_loss(model, text.held_out))
+        model.compute = "float32"
+        yield Snapshot(float(held_out_loss(model, text.held_out)), in_own_compute, weights)
 
 
 def distance(a: Snapshot, b: Snapshot) -> float:
@@ -107,14 +107,15 @@ def main(argv: list[str] | None = None) -> None:
             "steps": steps,
             "held-out loss": f"{found.loss:.5f}",
             "% of fp32's gain": 100 * (start.loss - found.loss) / gain,
-            "by its masters": 100 * (start.loss - found.loss_of_masters) / gain,
+            f"loss in {args.compute}": f"{found.loss_in_own_compute:.5f}",
             "distance, in fp32's moves": distance(found, fp32) / distance(start, fp32),
         }
 
     for name in [baseline.name, *args.only]:
         found = snapshots(plan_run(name, args), args, source, text) if name in RUNS else wanted
         rows = [row(name, *x) for x in zip(args.after, found, wanted, strict=True)]
-        workloads.print_table(f"From a held-out loss of {start.loss:.5f}", rows)
+        losses = f"{start.loss:.5f}, or {start.loss_in_own_compute:.5f} in {args.compute}"
+        workloads.print_table(f"From a held-out loss of {losses}", rows)
 
 
 if __name__ == "__main__":

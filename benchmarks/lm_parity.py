@@ -15,6 +15,7 @@ import finetune_lm
 
 def compare(argv: list[str] | None = None) -> dict[str, float]:
     args = finetune_lm.argument_parser().parse_args(argv)
+    args.compute = "float32"
     source, text = finetune_lm.read_inputs(args)
     source.open_weights()
     ours = finetune_lm.load_model(args, source, np.float32, Mesh(jax.devices(), ("data",)))

@@ -7,6 +7,7 @@ counts give a lower bound on time. Real kernels stall, and bit operations run at
 
 import math
 import re
+import shutil
 import subprocess
 import sysconfig
 import tempfile
@@ -48,10 +49,19 @@ def count_pass(dump: Path, fusion: str, moved: float, elements: int) -> Pass:
     return Pass(moved, len(opcodes) / served, min(_bytes_of(x) for x in opcodes if "LDG" in x))
 
 
+def tools() -> list[str]:
+    """NVIDIA's assembler and disassembler, from the extra `h100` or else from the path."""
+    found = [shutil.which(x, path=_TOOLS) or shutil.which(x) for x in ("ptxas", "nvdisasm")]
+    if None in found:
+        raise FileNotFoundError('This needs ptxas and nvdisasm. Run `pip install ".[h100]"`.')
+    return list(map(str, found))
+
+
 def disassemble(ptx: Path) -> str:
+    ptxas, nvdisasm = tools()
     with tempfile.NamedTemporaryFile() as binary:
-        subprocess.run([_TOOLS / "ptxas", "-arch=sm_90a", "-o", binary.name, ptx], check=True)
-        return subprocess.check_output([_TOOLS / "nvdisasm", "-c", binary.name], text=True)
+        subprocess.run([ptxas, "-arch=sm_90a", "-o", binary.name, ptx], check=True)
+        return subprocess.check_output([nvdisasm, "-c", binary.name], text=True)
 
 
 _OPCODE = re.compile(r"/\*[0-9a-f]+\*/\s+(?:@\S+ )?([A-Z][\w.]*)")

@@ -1,6 +1,7 @@
-"""Runs the core tests and the timings on the device that JAX finds, and writes a report to send us.
+"""Runs timings and the core tests on the device that JAX finds, and writes a report to send us.
 
-It needs `pip install ".[test]"`, and the jax for your device.
+It runs from a checkout, installed or not, and uses no network. The timings need only JAX and Optax,
+and the later stages need the packages of the extra `test`. Each table is written as it comes.
 """
 
 import argparse
@@ -8,28 +9,61 @@ import os
 import platform
 import subprocess
 import sys
+import threading
 import time
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = ("optax", "jax", "numpy", "timm", "torch", "flashoptim", "rollfast")
-ENVIRONMENT = {
-    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    "PYTHONUTF8": "1",
-    "PYTHONPATH": "examples",
-}
+DONE, FAILED, CUT_SHORT = "Done", "Failed", "Cut short"
 
 
 def stages() -> dict[str, list[str]]:
-    """Arguments for Python. Each stage is a process, so that it finds the device empty."""
+    """Arguments for Python, the quickest first. Each is a process, which finds the device empty."""
+    timing = ["benchmarks/timing.py", "--suites", "first", "--rounds", "3", "--trees"]
     workers = str(min(8, os.cpu_count() or 1))
     return {
-        "Devices": ["-c", "import jax; print([x.device_kind for x in jax.devices()])"],
+        "One large leaf": [*timing, "large"],
+        "BERT-base, stacked for a scan": [*timing, "stacked"],
+        "BERT-base": [*timing, "bert"],
         "Core tests": ["-m", "pytest", "--quick", "-n", workers, "-q", "--tb=short"],
-        "Timings": ["benchmarks/timing.py", "--trees", "bert", "large", "--suites", "core"],
-        "Small modes and their peers": ["benchmarks/peers.py", "--seeds", "1"],
+        "Small modes and their peers": ["benchmarks/peers.py", "--seeds", "1", "--tree", "stacked"],
     }
+
+
+def environment() -> dict[str, str]:
+    paths = [str(ROOT), str(ROOT / "examples"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join(paths),
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONUTF8": "1",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
+
+
+def run_stage(arguments: list[str], seconds: float, write: Callable[[str], None]) -> str:
+    """Writes each line of the stage's output as it comes, and returns how the stage ended."""
+    with subprocess.Popen(
+        [sys.executable, *arguments],
+        cwd=ROOT,
+        env=environment(),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+    ) as process:
+        end = time.monotonic() + seconds
+        timer = threading.Timer(seconds, process.kill)
+        timer.daemon = True
+        timer.start()
+        for line in process.stdout or ():
+            write(line.rstrip() + "\n")
+        timer.cancel()
+    if not process.returncode:
+        return DONE
+    return CUT_SHORT if time.monotonic() >= end else FAILED
 
 
 def versions() -> str:
@@ -40,10 +74,13 @@ def versions() -> str:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/report.md"))
+    parser.add_argument("--minutes", type=float, default=8, help="for all stages; a CPU needs 20")
     args = parser.parse_args(argv)
+    if not args.minutes > 0:
+        parser.error("--minutes must be above 0")
     args.out.parent.mkdir(parents=True, exist_ok=True)
 
-    failed = []
+    failed, deadline = [], time.monotonic() + 60 * args.minutes
     with args.out.open("w", encoding="utf-8", buffering=1) as report:
 
         def write(text: str) -> None:
@@ -55,21 +92,14 @@ def main(argv: list[str] | None = None) -> None:
             f"# optax_lamb report\n\n{system}, Python {platform.python_version()}, {versions()}\n"
         )
         for title, arguments in stages().items():
-            write(f"\n## {title}\n\n```text\n")
-            start = time.perf_counter()
-            with subprocess.Popen(
-                [sys.executable, *arguments],
-                cwd=ROOT,
-                env=os.environ | ENVIRONMENT,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                encoding="utf-8",
-            ) as process:
-                for line in process.stdout or ():
-                    write(line.rstrip() + "\n")
-            outcome = "Failed" if process.returncode else "Done"
-            write(f"```\n\n{outcome} after {time.perf_counter() - start:.0f} s.\n")
-            failed += [title] if process.returncode else []
+            write(f"\n## {title}\n\n")
+            if (start := time.monotonic()) >= deadline:
+                write("Left out. It needs more --minutes.\n")
+                continue
+            write("```text\n")
+            outcome = run_stage(arguments, deadline - start, write)
+            write(f"```\n\n{outcome} after {time.monotonic() - start:.0f} s.\n")
+            failed += [title] if outcome == FAILED else []
     print(f"\nWrote {args.out}")
     if failed:
         raise SystemExit(f"These failed: {', '.join(failed)}. The report has their output.")

@@ -3,6 +3,7 @@
 The row `no-op` passes LAMB's arrays through the same loop. It shows what is left of dispatch.
 """
 
+import functools
 import importlib.util
 import math
 import os
@@ -20,6 +21,7 @@ import workloads
 from stopwatch import Runner
 
 SUITES = {
+    "first": "optax.lamb lamb-bf16 lamb-3byte optax.adamw adamw-bf16 adamw-3byte",
     "core": "optax.lamb optax.adamw optax.adamw-wrapped lamb lamb-bf16 lamb-fp16 parts optax.sgd "
     "sgd timm no-op",
     "storages": "optax.lamb lamb lamb-bf16 lamb-split lamb-5byte lamb-split-packed lamb-4byte "
@@ -37,10 +39,11 @@ class Weights:
 
     def __init__(self, shapes: workloads.Shapes) -> None:
         self.shapes, largest = shapes, max(map(math.prod, shapes.values()))
-        self._values = 0.02 * np.random.default_rng(0).standard_normal(largest + 1, np.float32)
+        values = 0.02 * np.random.default_rng(0).standard_normal(largest + 1, np.float32)
+        self._values_in = functools.cache(values.astype)  # A cast takes longer than a GPU's turn.
 
     def cut(self, dtype: Any, start: int) -> dict[str, np.ndarray]:
-        values = self._values[start:].astype(dtype, copy=False)
+        values = self._values_in(np.dtype(dtype))[start:]
         return {name: values[: math.prod(x)].reshape(x) for name, x in self.shapes.items()}
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import safetensors.numpy
 from flax import nnx, traverse_util
 from huggingface_hub import hf_hub_download
@@ -51,10 +52,10 @@ class Layer(nnx.Module):
 
 
 class Bert(nnx.Module):
-    """Takes rows of one segment, without padding, and has no dropout."""
+    """Takes rows of one segment, without padding, and has no dropout. It computes in `compute`."""
 
-    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
-        width = config.hidden_size
+    def __init__(self, config: Config, rngs: nnx.Rngs, compute: Any) -> None:
+        width, self.compute = config.hidden_size, compute
         self.words = nnx.Embed(config.vocab_size, width, rngs=rngs)
         self.positions = nnx.Embed(config.max_position_embeddings, width, rngs=rngs)
         self.types = nnx.Embed(config.type_vocab_size, width, rngs=rngs)
@@ -66,17 +67,21 @@ class Bert(nnx.Module):
 
     def __call__(self, tokens: jax.Array, places: jax.Array) -> jax.Array:
         """The float32 logits at the given places of each row."""
-        x = self.words(tokens) + self.positions(jnp.arange(tokens.shape[1]))
-        x = self.input_norm(x + self.types.embedding[0])
+        # These are summed in float32, and so are their gradients, which add up over many tokens.
+        x = common.look_up(self.words.embedding[...], tokens, jnp.float32)
+        x += self.positions.embedding[: tokens.shape[1]].astype(jnp.float32)
+        x += self.types.embedding[0].astype(jnp.float32)
+        cast: Any = optax.tree.cast(self, self.compute)
         stack = nnx.scan(lambda x, layer: layer(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
-        x = jnp.take_along_axis(stack(x, self.layers), places[..., None], axis=1)
-        x = self.head_norm(nnx.gelu(self.head(x), approximate=False))
-        return (self.words.attend(x) + self.word_bias[...]).astype(jnp.float32)
+        x = stack(cast.input_norm(x.astype(self.compute)), cast.layers)
+        x = jnp.take_along_axis(x, places[..., None], axis=1)
+        x = cast.head_norm(nnx.gelu(cast.head(x), approximate=False))
+        return (x @ cast.words.embedding[...].T).astype(jnp.float32) + self.word_bias[...]
 
 
-def abstract(config: Config) -> tuple[Any, dict[str, Any]]:
+def abstract(config: Config, compute: Any = jnp.float32) -> tuple[Any, dict[str, Any]]:
     """The model's graph, and the shapes of its parameters as nested dicts."""
-    graph, shapes = nnx.split(nnx.eval_shape(lambda: Bert(config, nnx.Rngs(0))))
+    graph, shapes = nnx.split(nnx.eval_shape(lambda: Bert(config, nnx.Rngs(0), compute)))
     return graph, nnx.to_pure_dict(shapes)
 
 
@@ -160,10 +165,7 @@ def save(folder: Path, config: Config, tokenizer: Tokenizer, params: dict[str, A
         array = common.transposed(path, np.asarray(array))
         names = _stored_names(path, config.num_hidden_layers)
         stored.update(zip(names, array if path[0] == "layers" else [array], strict=True))
-    folder.mkdir(exist_ok=True)
-    safetensors.numpy.save_file(stored, folder / "model.safetensors", {"format": "pt"})
-    settings = dataclasses.asdict(config) | {"model_type": "bert"}
-    common.write_json(folder / "config.json", settings)
+    common.write_checkpoint(folder, dataclasses.asdict(config) | {"model_type": "bert"}, stored)
     tokenizer.save(str(folder / "tokenizer.json"))
     special = {
         f"{name}_token": f"[{name.upper()}]" for name in ("unk", "pad", "cls", "sep", "mask")

@@ -1,16 +1,19 @@
-"""What the examples share: text, flags, sharding, files and plots."""
+"""What the examples share: text, flags, compute, sharding, files and plots."""
 
 import argparse
 import hashlib
 import json
 import math
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import safetensors.numpy
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from matplotlib.figure import Figure
 from tokenizers import Tokenizer
@@ -75,6 +78,29 @@ def positive_float(text: str) -> float:
     return float(text)
 
 
+def default_compute() -> str:
+    """Accelerators multiply bf16 matrices fastest, and a CPU float32 ones."""
+    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
+
+
+def add_compute_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--compute",
+        choices=["bfloat16", "float32"],
+        default=default_compute(),
+        help="the dtype of the matrix products; default: bfloat16, or on a CPU float32",
+    )
+
+
+def look_up(table: jax.Array, tokens: jax.Array, compute: Any) -> jax.Array:
+    """The rows of an embedding, in the dtype `compute`.
+
+    A row's gradient is a sum over all its lookups, in the dtype of the table. In bf16 a sum of ones
+    stops at 256, so the table is widened first. XLA widens only the rows that it reads.
+    """
+    return table.astype(jnp.float32)[tokens].astype(compute)
+
+
 def check_batch(rows: int) -> None:
     if rows % jax.device_count():
         raise SystemExit(f"--batch must be a multiple of the {jax.device_count()} devices.")
@@ -105,6 +131,15 @@ def hash_of(arrays: Iterable[np.ndarray]) -> str:
 
 def write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=1, ensure_ascii=False), encoding="utf-8")
+
+
+def write_checkpoint(folder: Path, config: dict[str, Any], weights: dict[str, np.ndarray]) -> None:
+    """Writes the two files from which the transformers library loads a model."""
+    folder.mkdir(exist_ok=True)
+    write_json(folder / "config.json", config)
+    safetensors.numpy.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    # safetensors lets only the owner read its file, whatever the umask says.
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")
 
 
 def make_folder(path: Path) -> None:

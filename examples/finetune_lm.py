@@ -67,8 +67,6 @@ def trained_kind(args: argparse.Namespace) -> Any:
 
 
 def loss_of(model: Llama, rows: jax.Array) -> jax.Array:
-    if jax.default_backend() == "cpu":  # It has no fast bf16 matrix product.
-        model = optax.tree.cast(model, jnp.float32)
     return optax.softmax_cross_entropy_with_integer_labels(model(rows[:, :-1]), rows[:, 1:]).mean()
 
 
@@ -103,7 +101,7 @@ def load_model(args: argparse.Namespace, source: Source, dtype: Any, mesh: Mesh)
     """Puts the weights on the devices one at a time. Only the adapters are drawn at random."""
 
     def draw() -> Llama:
-        return Llama(source.config, args.lora, dtype, nnx.Rngs(args.seed))
+        return Llama(source.config, args.lora, dtype, nnx.Rngs(args.seed), args.compute)
 
     graph, shapes = nnx.split(nnx.eval_shape(draw))
     adapters, base = nnx.split_state(shapes, nnx.LoRAParam, ...)
@@ -206,7 +204,9 @@ def merge_adapters(model: Llama, seed: int) -> Llama:
         if isinstance(layer, nnx.LoRALinear):
             arrays = layer.kernel[...], layer.lora.lora_a[...], layer.lora.lora_b[...]
             base["layers"][name]["kernel"].set_value(merged(name, *arrays))
-    plain = nnx.eval_shape(lambda: Llama(model.config, None, jnp.bfloat16, nnx.Rngs(0)))
+    plain = nnx.eval_shape(
+        lambda: Llama(model.config, None, jnp.bfloat16, nnx.Rngs(0), model.compute)
+    )
     return nnx.merge(nnx.graphdef(plain), base)
 
 
@@ -240,6 +240,7 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--mode", choices=MODES, default="3-byte", help="the state per trained parameter")
     add("--lora", type=count, metavar="RANK", help="freeze the model, and train adapters")
     add("--compare", action="store_true", help="also train with Optax, in fp32 and in bf16")
+    common.add_compute_flag(parser)
     add("--steps", type=count, default=200)
     add("--batch", type=count, default=jax.device_count(), help="rows over all devices")
     add("--length", type=count, default=128, help="tokens in a row")

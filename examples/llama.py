@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import nnx
+
+import common
 
 
 class RopeScaling(NamedTuple):
@@ -90,22 +93,31 @@ class Layer(nnx.Module):
 
 
 class Llama(nnx.Module):
-    """Takes rows without padding, and has no dropout. A `rank` gives each projection an adapter."""
+    """Takes rows without padding, and has no dropout. A `rank` gives each projection an adapter.
 
-    def __init__(self, config: Config, rank: int | None, dtype: Any, rngs: nnx.Rngs) -> None:
+    It stores its parameters in `dtype`, and computes in `compute`, by default the device's.
+    """
+
+    def __init__(
+        self, config: Config, rank: int | None, dtype: Any, rngs: nnx.Rngs, compute: Any = None
+    ) -> None:
         options: dict[str, Any] = {"param_dtype": dtype, "rngs": rngs}
         self.config, width = config, config.hidden_size
+        self.compute = compute or common.default_compute()
         keys = jax.random.split(rngs(), config.num_hidden_layers)
         self.layers = nnx.vmap(lambda key: Layer(config, rank, dtype, nnx.Rngs(key)))(keys)
         self.embed_tokens = nnx.Embed(config.vocab_size, width, **options)
-        self.embed_tokens.dtype = None  # Like the other modules, follow a cast of the parameters.
         self.norm = nnx.RMSNorm(width, epsilon=config.rms_norm_eps, **options)
         if not config.tie_word_embeddings:
             self.lm_head = nnx.Linear(width, config.vocab_size, use_bias=False, **options)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """The float32 logits of the token that follows each of these."""
+        # The cast also makes a copy, which `nnx.scan` needs if a JAX loop has closed over `self`.
+        cast: Any = optax.tree.cast(self, self.compute)
+        x = common.look_up(self.embed_tokens.embedding[...], tokens, self.compute)
         stack = nnx.scan(lambda x, layer: layer(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
-        x = self.norm(stack(self.embed_tokens(tokens), self.layers))
-        head = self.embed_tokens.attend if self.config.tie_word_embeddings else self.lm_head
-        return head(x).astype(jnp.float32)
+        x = cast.norm(stack(x, cast.layers))
+        if self.config.tie_word_embeddings:
+            return (x @ cast.embed_tokens.embedding[...].T).astype(jnp.float32)
+        return cast.lm_head(x).astype(jnp.float32)

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
+import safetensors
 from flax import nnx
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
@@ -21,7 +21,14 @@ Key = tuple[Any, ...]  # The path of a parameter in the model.
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _ATTENTION, _MLP = ("q_proj", "k_proj", "v_proj", "o_proj"), ("gate_proj", "up_proj", "down_proj")
 # The files that an export takes over unchanged.
-_COPIED = ("*token*.json", "generation_config.json", "vocab.json", "merges.txt", "*.jinja")
+_COPIED: tuple[str, ...] = (
+    "*token*.json",
+    "generation_config.json",
+    "vocab.json",
+    "merges.txt",
+    "*.jinja",
+)
+_COPIED += ("*.model", "*.model.v*", "*.tiktoken", "additional_chat_templates/*")
 
 
 class Source:
@@ -63,13 +70,13 @@ class Source:
             array = common.transposed(key, np.asarray(array, jnp.bfloat16))
             layers = array if key[0] == "layers" else [array]
             stored.update(zip(self._stored_names(key), layers, strict=True))
-        folder.mkdir(exist_ok=True)
-        safetensors.numpy.save_file(stored, folder / "model.safetensors", {"format": "pt"})
         # The first is the name from before transformers 5.
         settings = self._settings | dict.fromkeys(["torch_dtype", "dtype"], "bfloat16")
-        common.write_json(folder / "config.json", settings)
+        common.write_checkpoint(folder, settings, stored)
         for path in {path for pattern in _COPIED for path in self._folder.glob(pattern)}:
-            shutil.copyfile(path, folder / path.name)
+            copy = folder / path.relative_to(self._folder)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
 
     def _fetch(self, *patterns: str) -> Path:
         if Path(self._model).is_dir():

@@ -44,8 +44,6 @@ def make_optimizer(args: argparse.Namespace, lamb: Any = None) -> optax.Gradient
 
 
 def loss_of(graph: Any, params: Any, batch: Batch) -> jax.Array:
-    if jax.default_backend() == "cpu":  # It has no fast bf16 matrix product.
-        params = optax.tree.cast(params, jnp.float32)
     logits = nnx.merge(graph, params)(batch.tokens, batch.places)
     return optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels).mean()
 
@@ -88,7 +86,7 @@ def plot(history: dict[str, np.ndarray], path: Path) -> None:
 def train(args: argparse.Namespace, config: bert.Config, weights: Any, text: MaskedText) -> Any:
     """Trains from the last checkpoint, if there is one. Returns float32 weights and a history."""
     mesh, tx = Mesh(jax.devices(), ("data",)), make_optimizer(args)
-    graph, held_out = bert.abstract(config)[0], text.held_out(args.held_out_rows)
+    graph, held_out = bert.abstract(config, args.compute)[0], text.held_out(args.held_out_rows)
     params = jax.device_put(optax.tree.cast(weights, jnp.bfloat16), common.shardings(weights, mesh))
     layout = common.shardings((params, jax.eval_shape(tx.init, params), np.zeros(())), mesh)
     state = jax.jit(tx.init, out_shardings=layout[1])(params)
@@ -131,6 +129,7 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--text", type=Path, help="a UTF-8 file; default: Python's own docs")
     add("--model", default="google-bert/bert-base-uncased", help="a Hugging Face name or a folder")
     add("--out", type=Path, default=Path("runs/bert"), help="for checkpoints, weights and the plot")
+    common.add_compute_flag(parser)
     add("--steps", type=count, default=100)
     add("--batch", type=count, default=4 * jax.device_count(), help="rows over all devices")
     add("--accumulate", type=count, default=2, help="batches in one step")
@@ -151,7 +150,7 @@ def main(argv: list[str] | None = None) -> None:
         raise SystemExit(f"--length must be from 3 to {config.max_position_embeddings}.")
     text = MaskedText(raw_text, tokenizer, args.length)
 
-    free = ("text", "model", "out", "save_every")
+    free = ("text", "model", "out", "save_every", "compute")
     settings = {k: v for k, v in vars(args).items() if k not in free} | dataclasses.asdict(config)
     for name, arrays in (("text", [text.training]), ("model", jax.tree.leaves(weights))):
         settings[f"{name} hash"] = common.hash_of(arrays)

@@ -41,14 +41,16 @@ def step(state: TrainState, images: jax.Array, labels: jax.Array) -> TrainState:
     return state.apply_gradients(grads=jax.grad(scaled_loss)(state.params))
 
 
-def train(dtype: Any, initial_scale: float, steps: int, seed: int) -> tuple[float, Any]:
+def train(
+    dtype: Any, compute: Any, initial_scale: float, steps: int, seed: int
+) -> tuple[float, Any]:
     """Returns the test accuracy in percent, and the optimizer's last state."""
     pixels, digits = load_digits(return_X_y=True)
     images, test_images, labels, test_labels = train_test_split(
         pixels.reshape(-1, 8, 8, 1) / 16, digits, test_size=0.3, stratify=digits, random_state=0
     )
     sgd = optax_lamb.momentum_sgd(optax.cosine_decay_schedule(0.05, steps), weight_decay=1e-4)
-    model = ConvNet(dtype)
+    model = ConvNet(compute)
     state = TrainState.create(
         apply_fn=model.apply,
         params=optax.tree.cast(model.init(jax.random.key(seed), images[:1])["params"], dtype),
@@ -66,9 +68,16 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=common.positive_int, default=600)
     parser.add_argument("--seed", type=common.seed, default=0)
+    parser.add_argument(
+        "--compute",
+        choices=["float16", "bfloat16", "float32"],
+        default="float16",
+        help="of the fp16 run; default: float16, which is what needs the loss scale",
+    )
     args = parser.parse_args(argv)
-    for dtype, scale in ((jnp.float16, OVERFLOWING_SCALE), (jnp.float32, 1.0)):
-        accuracy, state = train(dtype, scale, args.steps, args.seed)
+    runs = (jnp.float16, args.compute, OVERFLOWING_SCALE), (jnp.float32, jnp.float32, 1.0)
+    for dtype, compute, scale in runs:
+        accuracy, state = train(dtype, compute, scale, args.steps, args.seed)
         print(
             f"{jnp.dtype(dtype).name}: test accuracy {accuracy:.2f}%, loss scale {scale:.0f} -> "
             f"{state.scale:.0f}, {state.total_skipped} steps skipped"

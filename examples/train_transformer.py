@@ -60,10 +60,13 @@ class Block(nnx.Module):
 
 
 class Transformer(nnx.Module):
-    """Stores its parameters in `dtype`. It computes in float32, which is fastest on a CPU."""
+    """Stores its parameters in `dtype`. It computes in `compute`, by default the device's."""
 
-    def __init__(self, vocabulary: int, width: int, dtype: Any, seed: int) -> None:
-        options: dict[str, Any] = {"dtype": jnp.float32, "rngs": nnx.Rngs(seed)}
+    def __init__(
+        self, vocabulary: int, width: int, dtype: Any, seed: int, compute: Any = None
+    ) -> None:
+        self.compute = compute or common.default_compute()
+        options: dict[str, Any] = {"dtype": self.compute, "rngs": nnx.Rngs(seed)}
         self.characters = nnx.Embed(vocabulary, width, **options)
         self.positions = nnx.Embed(CONTEXT, width, **options)
         self.blocks = nnx.Sequential(*(Block(width, **options) for _ in range(LAYERS)))
@@ -73,8 +76,9 @@ class Transformer(nnx.Module):
         nnx.update(self, optax.tree.cast(nnx.state(self), dtype))
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        x = self.characters(tokens) + self.positions(jnp.arange(tokens.shape[1]))
-        return self.head(self.final_norm(self.blocks(x)))
+        x = common.look_up(self.characters.embedding[...], tokens, jnp.float32)
+        x += self.positions.embedding[: tokens.shape[1]].astype(jnp.float32)
+        return self.head(self.final_norm(self.blocks(x.astype(self.compute)))).astype(jnp.float32)
 
 
 def schedule(peak: float, steps: int) -> optax.Schedule:
@@ -134,9 +138,10 @@ def prepare(
     width: int = WIDTH,
     rate: float | None = None,
     optimizer: str = "lamb",
+    compute: str | None = None,
 ) -> tuple[Any, Any, Any, Any]:
     """Returns the model's graph, the jitted step, the parameters and the optimizer's state."""
-    graph, params = nnx.split(Transformer(vocabulary, width, MODES[mode][0], seed))
+    graph, params = nnx.split(Transformer(vocabulary, width, MODES[mode][0], seed, compute))
     tx = make_optimizer(mode, steps, rate, optimizer)
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
@@ -163,10 +168,13 @@ def train(
     seed: int = 0,
     rate: float | None = None,
     optimizer: str = "lamb",
+    compute: str | None = None,
 ) -> dict[int, float]:
     """Returns the held-out loss, in nats per character, by step."""
     vocabulary, training, held_out = rows_of(text)
-    graph, step, params, state = prepare(mode, vocabulary, steps, seed, WIDTH, rate, optimizer)
+    graph, step, params, state = prepare(
+        mode, vocabulary, steps, seed, WIDTH, rate, optimizer, compute
+    )
     evaluate = jax.jit(functools.partial(loss_of, graph))
 
     rng, curve = np.random.default_rng(seed), {0: float(evaluate(params, held_out))}
@@ -198,6 +206,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--text", type=Path, help="a UTF-8 file; default: Python's own docs")
     parser.add_argument("--optimizer", choices=LEARNING_RATES, default="lamb")
     parser.add_argument("--mode", choices=MODES, default="bf16")
+    common.add_compute_flag(parser)
     parser.add_argument("--steps", type=common.positive_int, default=STEPS)
     parser.add_argument("--seed", type=common.seed, default=0)
     parser.add_argument(
@@ -214,7 +223,7 @@ def main(argv: list[str] | None = None) -> None:
         )
 
     text = common.read_text(args.text)
-    settings = args.steps, args.seed, args.learning_rate, args.optimizer
+    settings = args.steps, args.seed, args.learning_rate, args.optimizer, args.compute
     if not args.compare:
         train(text, args.mode, *settings)
         return

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from unittest import mock
 
 import jax
@@ -147,3 +148,46 @@ def test_the_report_goes_on_after_a_failure_and_says_so(tmp_path, monkeypatch):
     text = (tmp_path / "new/report.md").read_text(encoding="utf-8")
     assert f"jax {jax.__version__}" in text
     assert "déjà vu\n```\n\nFailed" in text and "42\n```\n\nDone" in text
+
+
+def test_a_stage_that_is_cut_short_keeps_its_rows(tmp_path, monkeypatch):
+    endless = "import threading; print('a row'); threading.Event().wait()"
+    monkeypatch.setattr(report, "stages", lambda: {"First": ["-c", endless], "Second": ["-V"]})
+    report.main(["--out", str(tmp_path / "report.md"), "--minutes", "0.05"])
+    text = (tmp_path / "report.md").read_text(encoding="utf-8")
+    assert "a row\n```\n\nCut short" in text and "## Second\n\nLeft out" in text
+
+
+def test_the_first_table_comes_from_a_checkout_that_is_not_installed(tmp_path, monkeypatch):
+    """The stage runs as it is, but on a tiny tree, and with a module from the user's own path."""
+    (tmp_path / "tiny.py").write_text(
+        "import sys; sys.path.insert(0, 'benchmarks'); import optax_lamb, timing, workloads\n"
+        "workloads.TREES['large'], timing.COPIED = lambda: {'leaf': (4, 8)}, 64\n"
+        "print(optax_lamb.__file__); timing.main(sys.argv[2:])"
+    )
+    first = next(iter(report.stages().values()))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(report, "stages", lambda: {"First": ["-P", "-m", "tiny", *first]})
+    report.main(["--out", str(tmp_path / "report.md")])
+    text = (tmp_path / "report.md").read_text(encoding="utf-8")
+    assert str(report.ROOT / "optax_lamb") in text and "% of bandwidth" in text
+    rows = re.findall(r"^ *(\S*(?:lamb|adamw)\S*) +\d", text, re.MULTILINE)
+    assert rows == [
+        "optax.lamb",
+        "lamb-bf16",
+        "lamb-3byte",
+        "optax.adamw",
+        "adamw-bf16",
+        "adamw-3byte",
+    ]
+
+
+def test_nvidias_tools_may_come_from_the_path(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine_code, "_TOOLS", tmp_path / "no wheels")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(FileNotFoundError, match=r"pip install"):
+        machine_code.tools()
+    wanted = [tmp_path / name for name in ("ptxas", "nvdisasm")]
+    for path in wanted:
+        path.touch(0o755)
+    assert machine_code.tools() == list(map(str, wanted))

@@ -1,11 +1,14 @@
 """The BERT example on a tiny model, without a network."""
 
 import dataclasses
+import functools
 import json
 import shutil
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import safetensors.numpy
 import transformers
@@ -15,7 +18,8 @@ import bert
 import bert_drift
 import masked_text
 import train_bert
-from helpers import assert_same_bits
+from compute import assert_compiles_for_an_h100, dtypes_of_products
+from helpers import assert_close, assert_same_bits
 
 WORDS = ["[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "cat", "sat", "on", "a", "café", "mat"]
 CONFIG = bert.Config(len(WORDS), 16, 2, 2, 32, 16)
@@ -36,6 +40,7 @@ TOKENIZER = {
 def flags(folder, out, *others):
     paths = ["--model", folder / "model", "--text", folder / "text", "--out", out]
     sizes = ["--steps", 12, "--save-every", 5, "--length", 12, "--learning-rate", 0.05]
+    sizes += ["--compute", "bfloat16"]  # As on an accelerator.
     return list(map(str, [*paths, *sizes, *others]))
 
 
@@ -72,6 +77,41 @@ def test_it_learns_and_exports_float32_masters_that_follow_fp32(folder, capsys):
     assert words.dtype == np.float32
     assert (words.view(np.uint32) & 0xFFFF).any()
     assert (folder / "run/training.png").exists()
+
+
+def step_and_arguments(compute):
+    graph, shapes = bert.abstract(CONFIG, compute)
+    params = jax.tree.map(lambda x: jnp.ones(x.shape, jnp.bfloat16), shapes)
+    tx = train_bert.make_optimizer(train_bert.argument_parser().parse_args([]))
+    batches = masked_text.Batch(*(np.zeros((2, 4, n), np.int32) for n in (12, 2, 2)))
+    step = jax.jit(functools.partial(train_bert.train_step, graph, tx))
+    return step, params, jax.eval_shape(tx.init, params), batches
+
+
+@pytest.mark.parametrize(("compute", "wanted"), [("float32", "f32"), ("bfloat16", "bf16")])
+def test_the_flag_sets_the_dtype_of_every_product(compute, wanted):
+    assert dtypes_of_products(*step_and_arguments(compute)) == {wanted}
+
+
+def test_the_step_compiles_for_an_h100(h100):
+    assert_compiles_for_an_h100(*step_and_arguments("bfloat16"))
+
+
+def test_the_tables_gradients_add_up_over_thousands_of_tokens(folder):
+    params = optax.tree.cast(bert.load(str(folder / "model"))[2], jnp.bfloat16)
+    batch = masked_text.Batch(*(np.full((2048, n), 1) for n in (4, 1, 1)))
+    found, wanted = (
+        jax.jit(jax.grad(functools.partial(train_bert.loss_of, bert.abstract(CONFIG, x)[0])))(
+            params, batch
+        )
+        for x in ("bfloat16", "float32")
+    )
+    for table in ("words", "positions", "types"):
+        assert_close(found[table], wanted[table], 0.1)
+
+
+def test_the_exports_files_have_one_mode(folder):
+    assert len({path.stat().st_mode for path in (folder / "run/model").iterdir()}) == 1
 
 
 def test_transformers_reads_the_exports_config_and_tokenizer(folder):

@@ -70,7 +70,7 @@ def test_on_an_h100(name, h100):
 
 
 @pytest.mark.parametrize("name", INSTRUCTIONS)
-def test_an_h100_is_bound_by_bytes_or_nearly(name, h100):
+def test_an_h100_is_bound_by_bytes_or_nearly(name, disassembler):
     passes = compiled.passes(CONTENDERS[name])
     assert sum(x.moved for x in passes) == CONTENDERS[name].least_bytes
     assert 0.8 < sum(x.instructions for x in passes) / INSTRUCTIONS[name] <= 1

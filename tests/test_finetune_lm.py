@@ -1,6 +1,7 @@
 """The language-model example on a tiny model, on all devices and without a network."""
 
 import contextlib
+import functools
 import io
 import json
 import os
@@ -22,12 +23,14 @@ import finetune_lm
 import llama_files
 import lm_gain
 import tiny_llama
+from compute import assert_compiles_for_an_h100, dtypes_of_products
 from helpers import assert_same_bits
 
 pytestmark = pytest.mark.skipif(
     not hasattr(nnx.Variable, "set_value"), reason="The example needs a later Flax."
 )
 TEXT = "the cat sat on the café mat\n\n" * 200
+OTHER_FILES = ("tokenizer.model", "additional_chat_templates/tools.jinja")
 KILLED_AT_STEP_7 = """
 import os, signal, sys, finetune_lm
 batch = finetune_lm.Text.batch
@@ -41,6 +44,7 @@ finetune_lm.main(sys.argv[1:])
 def flags(folder, out, *others):
     paths = ["--model", folder / "model", "--text", folder / "text", "--out", out]
     sizes = ["--steps", 12, "--save-every", 5, "--evaluate-every", 4, "--length", 12]
+    sizes += ["--compute", "float32"]  # A later flag overrules it.
     return list(map(str, [*paths, *sizes, *others]))
 
 
@@ -83,6 +87,9 @@ def folder(tmp_path_factory):
     """Holds a model, a text, and a finished run with what it printed."""
     folder = tmp_path_factory.mktemp("lm")
     tiny_llama.write(folder / "model")
+    (folder / "model/additional_chat_templates").mkdir()
+    for name in OTHER_FILES:
+        (folder / "model" / name).write_text(name)
     (folder / "text").write_text(TEXT, encoding="utf-8")
     (folder / "short").write_text("the cat")
     (folder / "printed").write_text(printed(flags(folder, folder / "run", "--compare")))
@@ -136,6 +143,12 @@ def test_the_export_is_bf16_with_its_tokenizer_and_config(folder):
     assert tokenizer.encode("a café") == [tiny_llama.WORDS.index(x) for x in ("a", "café")]
 
 
+def test_the_export_keeps_the_other_files_and_all_have_one_mode(folder):
+    export = folder / "run/model"
+    assert [(export / name).read_text() for name in OTHER_FILES] == list(OTHER_FILES)
+    assert {path.stat().st_mode for path in contents(export)} == {(folder / "text").stat().st_mode}
+
+
 def test_transformers_gives_the_export_the_same_held_out_loss(folder, parity):
     output = (folder / "printed").read_text()
     found = parity(flags(folder, folder, "--model", folder / "run/model"))["their loss"]
@@ -165,13 +178,40 @@ def test_logits_match_transformers(folder, tmp_path, parity, name):
     assert found["largest difference"] < 1e-5 * found["largest logit"]
 
 
-def test_on_an_accelerator_it_computes_in_bf16(folder, monkeypatch):
-    args, source, text = inputs(flags(folder, folder, "--lora", 2))
-    model = finetune_lm.load_model(args, source, jnp.bfloat16, mesh())
-    wanted = finetune_lm.held_out_loss(model, text.held_out)
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    found = jax.jit(lambda x: finetune_lm.loss_of(x, text.held_out))(model)
-    assert 1e-5 < abs(found / wanted - 1) < 0.02
+@pytest.mark.parametrize(
+    "adapters", [(), ("--lora", 2, "--learning-rate", 2e-3)], ids=["all", "lora"]
+)
+def test_in_bf16_compute_it_trains_resumes_and_exports(folder, tmp_path, adapters):
+    broken, whole = (
+        flags(folder, tmp_path / x, "--compute", "bfloat16", "--learning-rate", 3e-4, *adapters)
+        for x in ("broken", "whole")
+    )
+    output = printed(whole)
+    printed([*broken, "--steps", "7"])
+    assert "Resuming after step 7" in printed(broken)
+    assert_same_bits(weights(tmp_path / "broken"), weights(tmp_path / "whole"))
+    args, source, text = inputs(flags(folder, folder, "--model", tmp_path / "whole/model"))
+    export = finetune_lm.load_model(args, source, jnp.bfloat16, mesh())
+    in_float32 = finetune_lm.held_out_loss(export, text.held_out)
+    assert gains(output)["3-byte"] > 0.1
+    assert exported_loss(output) == pytest.approx(in_float32, abs=0.1 * gains(output)["3-byte"])
+
+
+def step_and_arguments(folder, *others):
+    args, source, text = inputs(flags(folder, folder, *others))
+    _, graph, *state = finetune_lm.start(args, source, finetune_lm.plan_runs(args)[0], mesh())
+    step = jax.jit(functools.partial(finetune_lm.train_step, graph))
+    return step, *state, text.batch(0, 1, args.batch)
+
+
+@pytest.mark.parametrize(("compute", "wanted"), [("float32", "f32"), ("bfloat16", "bf16")])
+def test_the_flag_sets_the_dtype_of_every_product(folder, compute, wanted):
+    found = dtypes_of_products(*step_and_arguments(folder, "--compute", compute, "--lora", 2))
+    assert found == {wanted}
+
+
+def test_the_step_compiles_for_an_h100(folder, h100):
+    assert_compiles_for_an_h100(*step_and_arguments(folder, "--compute", "bfloat16"))
 
 
 def test_a_killed_run_resumes_bit_for_bit(folder, tmp_path):

@@ -217,10 +217,13 @@ def test_the_gpus_version_can_be_mapped_exported_and_run_per_shard():
     tx = narrowed(optax.lion(0.01))
     step = stepper(tx)
     inputs = PARAMS["w"], tx.init(PARAMS["w"]), GRADS[0]["w"]
-    wanted, mesh = jax.jit(step)(*inputs), jax.make_mesh((2,), ("x",), (AxisType.Auto,))
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    with jax.default_device(mesh.devices[0]):
+        inputs = jax.device_get(inputs)
+        wanted = jax.jit(step)(*inputs)
     specs = jax.tree.map(lambda x: jax.P("x") if x.ndim else jax.P(), inputs)
     jax.export.export(jax.jit(step), platforms=["cuda"])(*inputs)
-    with arranged_for("gpu"):
+    with arranged_for("gpu"), jax.default_device(mesh.devices[0]):
         stacked = jax.jit(jax.vmap(step))(*jax.tree.map(lambda x: x[None], inputs))
         per_shard = jax.shard_map(step, mesh=mesh, in_specs=specs, out_specs=specs[:2])
         found = jax.jit(per_shard)(*inputs)

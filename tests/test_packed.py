@@ -99,7 +99,8 @@ def test_converted_moments_above_the_range_keep_their_ratio(option, packed):
     state = optax.ScaleByAdamState(jnp.int32(9), jnp.array([5e11, 1]), jnp.array([1e24, jnp.inf]))
     _, mu, nu = converted(converted(state, packed), FULL)
     nearest_to_half = 0.5 if option == "packed" else 0.5 - 6 * 2**-15
-    np.testing.assert_array_equal(mu / np.sqrt(nu), [nearest_to_half, 0])
+    # NumPy divides, because a GPU's division is not exact.
+    np.testing.assert_array_equal(f64(mu) / np.sqrt(f64(nu)), [nearest_to_half, 0])
 
 
 def test_a_gradient_that_is_not_finite_shows_as_it_does_in_float32(packed):

@@ -1,0 +1,20 @@
+"""Checking what an example's step computes in, and that it compiles for an H100."""
+
+import re
+
+import compiled
+
+
+def dtypes_of_products(step, *arguments):
+    """The dtypes in which a GPU takes the operands of the matrix products and convolutions."""
+    text = step.trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+    found = set()
+    for line in re.findall(r"stablehlo\.(?:dot_general|convolution).*", text):
+        # Attention's backward pass has a float32 operand, but names the precision to round it to.
+        named = re.findall(r"[lr]hs_precision_type = (\w+)", line)
+        found.update(named or re.findall(r"x(b?f\d+)>", line.split(" : ")[-1].split("->")[0]))
+    return found
+
+
+def assert_compiles_for_an_h100(step, *arguments):
+    assert "gemm" in compiled.compile_for("h100", step, arguments).as_text()
