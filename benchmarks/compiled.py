@@ -87,12 +87,14 @@ def lower_for(target: str, jitted: Any, args: Any, spec: Callable[..., Any] | No
     return jitted.lower(*jax.tree.map_with_path(place, args))
 
 
-def compile_for(target: str, jitted: Any, args: Any, spec: Callable[..., Any] | None = None) -> Any:
+def compile_for(
+    target: str, jitted: Any, args: Any, spec: Callable[..., Any] | None = None, **more: Any
+) -> Any:
     # The machine code is never run, so neither LLVM nor the assembler need optimise it.
     for_cpu = {"xla_backend_optimization_level": 0}
     for_gpu = {"xla_gpu_autotune_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
     options = {"cpu": for_cpu, "h100": for_cpu | for_gpu}.get(target, {})
-    return lower_for(target, jitted, args, spec).compile(options)
+    return lower_for(target, jitted, args, spec).compile(options | more)
 
 
 def counts(program: Any, shapes: workloads.Shapes, computation: str = "ENTRY") -> dict[str, Any]:

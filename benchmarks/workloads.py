@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -103,8 +102,7 @@ def contenders(tree: str) -> dict[str, Contender]:
     axes = layer_axes if tree == "stacked" else None
 
     def lamb(rate: Any = 1e-3, **options: Any) -> optax.GradientTransformation:
-        with warnings.catch_warnings(action="ignore"):  # "packed" is here on purpose.
-            return optax_lamb.lamb(rate, weight_decay=0.01, layer_axes=axes, **options)
+        return optax_lamb.lamb(rate, weight_decay=0.01, layer_axes=axes, **options)
 
     def sgd(**options: Any) -> optax.GradientTransformation:
         return optax_lamb.momentum_sgd(1e-3, **options)
@@ -112,8 +110,8 @@ def contenders(tree: str) -> dict[str, Contender]:
     def own_adamw(**options: Any) -> optax.GradientTransformation:
         return optax_lamb.adamw(1e-3, weight_decay=0.01, **options)
 
-    def packed(storage: str, layout: str = "packed2") -> dict[str, str]:
-        return {"master_weights": storage, "moment_dtype": layout}
+    def packed(storage: str) -> dict[str, str]:
+        return {"master_weights": storage, "moment_dtype": "packed2"}
 
     def accumulated(inner: optax.GradientTransformation) -> optax.GradientTransformation:
         return optax.MultiSteps(inner, 4).gradient_transformation()
@@ -155,7 +153,6 @@ def contenders(tree: str) -> dict[str, Contender]:
         "lamb-split-packed": Contender(lamb(**packed("split")), bf16, 20),
         "lamb-3byte": Contender(lamb(**packed("split8")), bf16, 17),
         "lamb-2byte": Contender(lamb(**packed("stochastic")), bf16, 14),
-        "lamb-3byte-old": Contender(lamb(**packed("split8", "packed")), bf16, 17),
         "lamb-options": Contender(options, f32, 40),
         "lamb-clipped": Contender(optax.chain(clip, lamb()), f32, 44),
         "lamb-fp16-scaled": Contender(optax_lamb.with_loss_scaling(lamb()), f16, 46),
@@ -171,7 +168,6 @@ def contenders(tree: str) -> dict[str, Contender]:
         "adamw-split-packed": Contender(own_adamw(**packed("split")), bf16, 14),
         "adamw-3byte": Contender(own_adamw(**packed("split8")), bf16, 12),
         "adamw-2byte": Contender(own_adamw(**packed("stochastic")), bf16, 10),
-        "adamw-2byte-old": Contender(own_adamw(**packed("stochastic", "packed")), bf16, 10),
         "sgd": Contender(sgd(), f32, 20),
         "sgd-bf16": Contender(sgd(), bf16, 22),
         "sgd-split": Contender(sgd(master_weights="split"), bf16, 18),

@@ -16,8 +16,7 @@ from optax_lamb._state.loss_scale import LossScaleState
 from optax_lamb._state.masters import master_params, set_master_params
 from optax_lamb._state.readers import loss_scale, trust_ratios
 from optax_lamb._state.saved import check_saved_state
-from optax_lamb._store.packed import PackedAdamState
-from optax_lamb._store.packed2 import Packed2AdamState
+from optax_lamb._store.packed import Packed2AdamState, PackedAdamState
 from optax_lamb._tree.masks import exclude_by_name
 from optax_lamb._wrappers.clipping import rescale_and_clip
 from optax_lamb._wrappers.loss_scaling import with_loss_scaling

@@ -15,7 +15,7 @@ RATE = optax.linear_schedule(0.02, 0.01, 4)
 CASES = {name: factory(RATE) for name, factory in OPTIMIZERS.items()}
 CASES["lamb-layers"] = ol.lamb(RATE, layer_axes={"half": 0, "full": None})
 CASES["own-adamw-mu"] = ol.adamw(RATE, mu_dtype=BF16)
-CASES["fp16-split8"] = ol.adamw(RATE, master_weights="split8", moment_dtype="packed")
+CASES["fp16-split8"] = ol.adamw(RATE, master_weights="split8", moment_dtype="packed2")
 
 
 def inputs(name):

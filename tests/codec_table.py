@@ -28,7 +28,6 @@ BUFFERS = {
     "float32": BufferRow(8, 4, 0),
     "bfloat16": BufferRow(4, 2, 2**-8),
     "float16": BufferRow(None, 2, 2**-11),
-    "packed": BufferRow(2, None, 2**-3),
     "packed2": BufferRow(2, None, 2**-2),
 }
 MOMENTS = [option for option, row in BUFFERS.items() if row.moment_bytes]

@@ -17,4 +17,6 @@ def dtypes_of_products(step, *arguments):
 
 
 def assert_compiles_for_an_h100(step, *arguments):
-    assert "gemm" in compiled.compile_for("h100", step, arguments).as_text()
+    # With no device to tune on, XLA's own matrix kernels fail on some tiny shapes. So use cuBLAS.
+    program = compiled.compile_for("h100", step, arguments, xla_gpu_enable_triton_gemm=False)
+    assert "__cublas" in program.as_text()

@@ -52,7 +52,7 @@ def _table():
     table = {}
     for storage in STORAGES:
         small = BF16 if storage == "stochastic" else None
-        packed = "packed" if storage == "split8" else None
+        packed = "packed2" if storage == "split8" else None
         own = {"master_weights": storage, "weight_decay": 0.01}
         table[f"lamb-{storage}"] = functools.partial(ol.lamb, moment_dtype=packed or small, **own)
         table[f"sgd-{storage}"] = functools.partial(ol.momentum_sgd, momentum_dtype=small, **own)
@@ -60,13 +60,9 @@ def _table():
             optax.adamw(rate), storage=storage
         )
     table["own-adamw"] = ol.adamw
-    table["own-adamw-2byte"] = functools.partial(
-        ol.adamw, master_weights="stochastic", moment_dtype="packed"
-    )
     table["own-adamw-packed2"] = functools.partial(
         ol.adamw, master_weights="stochastic", moment_dtype="packed2"
     )
-    table["lamb-split8-packed2"] = functools.partial(table["lamb-split8"], moment_dtype="packed2")
     table["narrow-split8"] = lambda rate: ol.with_master_weights(
         optax.chain(optax.scale_by_rms(), optax.sgd(rate, 0.9)), storage="split8", moment_dtype=BF16
     )

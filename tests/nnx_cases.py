@@ -18,14 +18,7 @@ class Model(nnx.Module):
 
 
 TX = ol.lamb(0.01, weight_decay=0.1)
-# By the name of the file in which each is saved as a flat dictionary.
-SMALL = {
-    "nnx-packed": ol.adamw(0.01, master_weights="split8", moment_dtype="packed"),
-    "nnx-packed2": ol.lamb(0.01, master_weights="split8", moment_dtype="packed2"),
-    "nnx-muon": ol.with_master_weights(
-        optax.contrib.muon(0.01), storage="split8", moment_dtype=jnp.bfloat16
-    ),
-}
+MUON = ol.with_master_weights(optax.contrib.muon(0.01), storage="split8", moment_dtype=jnp.bfloat16)
 
 
 def build(sharding=None, tx=TX):

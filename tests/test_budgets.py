@@ -5,6 +5,7 @@ Results stay right when XLA fuses differently, so only these tests notice. Bytes
 
 import functools
 import re
+import zlib
 
 import jax
 import pytest
@@ -24,11 +25,9 @@ BUDGETS = {
     "lamb-4byte": (45, 20.1, 0.3),
     "lamb-3byte": (47, 17.1, 1.2),
     "lamb-2byte": (47, 14.1, 0.3),
-    "lamb-3byte-old": (47, 17.1, 1.2),
     "adamw-bf16": (17, 30.1, 0.01),
     "adamw-3byte": (21, 12.1, 1.2),
     "adamw-2byte": (20, 10.1, 0.01),
-    "adamw-2byte-old": (19, 10.1, 0.01),
     "lamb-no-master": (41, 32.1, 0.3),
     "lamb-clipped": (68, 44.1, 0.3),
     "lamb-fp16-scaled": (64, 46.1, 0.3),
@@ -138,10 +137,19 @@ def test_small_leaves_add_little_to_the_cpus_program_for_a_large_model():
     assert length(8192, 32) - alone < (length(1024, 32) - alone) / 3
 
 
-def test_hundreds_of_small_leaves_with_packed_moments_make_a_short_program():
+@pytest.mark.parametrize("name", ["lamb-3byte", "adamw-3byte"])
+def test_hundreds_of_small_leaves_with_packed_moments_make_a_short_program(name):
     """The compiler's memory grows with its length. Apart, a leaf takes over 240 instructions."""
-    program = compiled.compile_step("cpu", workloads.uniform(272, 1024), CONTENDERS["lamb-3byte"])
+    program = compiled.compile_step("cpu", workloads.uniform(272, 1024), CONTENDERS[name])
     assert program.as_text().count(" = ") < 272 * 120
+
+
+def test_leaves_of_one_shape_share_their_kernels_on_a_cpu():
+    """Only equal kernels are compiled once, so no leaf's salt may be a constant in one."""
+    text = compiled.compile_step("cpu", workloads.uniform(2, 64, 768), CONTENDERS["adamw-3byte"])
+    salts = [zlib.crc32(f"{x}:leaf{i}".encode()) for x in ("param", "packed2") for i in range(2)]
+    kernels, rest = text.as_text().split("\nENTRY")
+    assert all(str(x) in rest and str(x) not in kernels for x in salts)
 
 
 @pytest.mark.parametrize("target", ["cpu", "h100"])

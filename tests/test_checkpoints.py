@@ -2,6 +2,7 @@ import os
 import pickle
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import chex
@@ -16,7 +17,7 @@ from flax import nnx, serialization
 import checkpoint_cases
 import nnx_cases
 import optax_lamb as ol
-from checkpoint_cases import CASES, inputs, template
+from checkpoint_cases import CASES, RATE, inputs, template
 from helpers import (
     BF16,
     assert_close,
@@ -24,6 +25,7 @@ from helpers import (
     gradients,
     masters,
     random_tree,
+    relative_distance,
     run,
     stepper,
 )
@@ -47,15 +49,57 @@ def test_a_run_resumed_in_a_new_process_equals_the_unbroken_one(tmp_path):
     assert_same_bits(serialization.from_bytes(ends, (tmp_path / "ends").read_bytes()), ends)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_a_released_state_loads_and_takes_its_known_step(name, released_noise):
+def load(file, run):
     """These files are the format. Never write them again; add new ones beside them."""
-    data = (SAVED / f"{name}.msgpack").read_bytes()
-    target = {"before": template(name), "grads": template(name)[0], "after": template(name)}
+    data = (SAVED / f"{file}.msgpack").read_bytes()
+    target = {"before": run, "grads": run[0], "after": run}
     chex.assert_trees_all_equal_shapes_and_dtypes(
         serialization.msgpack_restore(data), serialization.to_state_dict(target)
     )
-    saved = serialization.from_bytes(target, data)
+    return serialization.from_bytes(target, data)
+
+
+# The files with packed moments: their layout, and their optimizer but for that.
+PACKED = {
+    "lamb-split8": ("packed", partial(ol.lamb, RATE, weight_decay=0.01, master_weights="split8")),
+    "own-adamw-2byte": ("packed", partial(ol.adamw, RATE, master_weights="stochastic")),
+    "fp16-split8": ("packed", partial(ol.adamw, RATE, master_weights="split8")),
+}
+PACKED["lamb-split8-packed2"] = "packed2", PACKED["lamb-split8"][1]
+PACKED["own-adamw-packed2"] = "packed2", PACKED["own-adamw-2byte"][1]
+
+
+def assert_same_step_but_for_noise(before, found, wanted, make):
+    """Each has rounded the same moments. Codes lie an eighth apart in scale, a quarter in ratio."""
+    (_, ours), (_, theirs) = (ol.convert_state(x[1], x[0], make()) for x in (found, wanted))
+    ours, theirs = (
+        {field: jax.tree.leaves(optax.tree.get(x, field)) for field in ("count", "mu", "nu")}
+        for x in (ours, theirs)
+    )
+    assert ours["count"] == theirs["count"]
+    chex.assert_trees_all_close(ours["nu"], theirs["nu"], rtol=0.27)
+    assert relative_distance(ours["mu"], theirs["mu"], optax.tree.zeros_like(ours["mu"])) < 0.25
+    assert relative_distance(masters(found), masters(wanted), masters(before)) < 0.25
+
+
+@pytest.mark.parametrize("file", PACKED)
+def test_a_released_packed_state_goes_on_as_packed2(file, released_noise):
+    (layout, make), (params, _) = PACKED[file], inputs(file)
+    old, tx = make(moment_dtype=layout), make(moment_dtype="packed2")
+    saved = load(file, (params, old.init(params)))
+    params, state = saved["before"]
+    if layout == "packed":
+        with pytest.raises(ValueError, match=r"only opens saved states.*convert_state.*packed2"):
+            old.update(saved["grads"], state, params)
+        params, state = ol.convert_state(state, params, tx)
+        assert_same_bits(masters((params, state)), masters(saved["before"]))
+    found = run(tx, params, [saved["grads"]], state)
+    assert_same_step_but_for_noise(saved["before"], found, saved["after"], make)
+
+
+@pytest.mark.parametrize("name", sorted(CASES.keys() - PACKED.keys()))
+def test_a_released_state_loads_and_takes_its_known_step(name, released_noise):
+    saved = load(name, template(name))
     params, state = run(CASES[name], saved["before"][0], [saved["grads"]], saved["before"][1])
     assert_close(masters((params, state)), masters(saved["after"]))
     pairs = zip(jax.tree.leaves_with_path(state), jax.tree.leaves(saved["after"][1]), strict=True)
@@ -87,17 +131,38 @@ def test_a_released_nnx_checkpoint_loads_and_takes_its_known_step():
     assert_resumes_the_released_nnx_run(*nnx.split(nnx_cases.build()))
 
 
-@pytest.mark.parametrize("file", nnx_cases.SMALL)
-def test_a_released_small_nnx_state_loads_and_takes_its_known_step(file, released_noise):
-    saved = serialization.msgpack_restore((SAVED / f"{file}.msgpack").read_bytes())
-    modules = nnx_cases.build(tx=nnx_cases.SMALL[file])
+def load_nnx(file, when, tx):
+    """The model and the optimizer in a file that holds them as a flat dictionary."""
+    saved = serialization.msgpack_restore((SAVED / f"{file}.msgpack").read_bytes())[when]
+    modules = nnx_cases.build(tx=tx)
     pairs, structure = jax.tree.flatten_with_path(nnx.state(modules))
     names = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in pairs]
     fresh = dict(zip(names, (x for _, x in pairs), strict=True))
-    chex.assert_trees_all_equal_shapes_and_dtypes(fresh, saved["before"])
-    nnx.update(modules, structure.unflatten([saved["before"][name] for name in names]))
-    nnx_cases.step(*modules)
-    assert_close(jax.tree.leaves(nnx.state(modules)), [saved["after"][name] for name in names])
+    chex.assert_trees_all_equal_shapes_and_dtypes(fresh, saved)
+    nnx.update(modules, structure.unflatten([jax.numpy.asarray(saved[name]) for name in names]))
+    return modules
+
+
+def test_a_released_nnx_state_with_a_narrow_moment_takes_its_known_step(released_noise):
+    found, wanted = (load_nnx("nnx-muon", when, nnx_cases.MUON) for when in ("before", "after"))
+    nnx_cases.step(*found)
+    assert_close(*(jax.tree.leaves(nnx.state(x)) for x in (found, wanted)))
+
+
+@pytest.mark.parametrize(("layout", "factory"), [("packed", ol.adamw), ("packed2", ol.lamb)])
+def test_a_released_packed_nnx_state_goes_on_as_packed2(layout, factory):
+    def as_run(model, optimizer):
+        return nnx.state(nnx.clone(model)), nnx.clone(optimizer).opt_state
+
+    make = partial(factory, 0.01, master_weights="split8")
+    (model, old), wanted = (
+        load_nnx(f"nnx-{layout}", when, make(moment_dtype=layout)) for when in ("before", "after")
+    )
+    before = as_run(model, old)
+    optimizer = nnx.Optimizer(model, make(moment_dtype="packed2"), wrt=nnx.Param)
+    _, optimizer.opt_state = ol.convert_state(old.opt_state, nnx.state(model), optimizer.tx)
+    nnx_cases.step(model, optimizer)
+    assert_same_step_but_for_noise(before, as_run(model, optimizer), as_run(*wanted), make)
 
 
 @pytest.mark.skipif(flax.__version__ == "0.12.0", reason="It has no abstract variable of None.")

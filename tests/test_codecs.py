@@ -37,7 +37,7 @@ def upper_half(x):
 
 
 class UpperHalves(BufferCodec):
-    """It has the dtype of packed moments, and must not be taken for them."""
+    """It has the dtype of saved `"packed"` moments, and must not be taken for them."""
 
     option = "upper"
     stored_dtype = np.dtype(np.uint16)
@@ -97,7 +97,7 @@ def halfway():
 def test_the_table_has_a_row_for_every_codec():
     assert (set(registry.MASTER_CODECS), set(registry.BUFFER_CODECS)) == (
         set(MASTERS),
-        set(BUFFERS),
+        {*BUFFERS, "packed"},  # That one only opens saved states.
     )
 
 

@@ -192,7 +192,7 @@ def test_in_bf16_compute_it_trains_resumes_and_exports(folder, tmp_path, adapter
     assert_same_bits(weights(tmp_path / "broken"), weights(tmp_path / "whole"))
     args, source, text = inputs(flags(folder, folder, "--model", tmp_path / "whole/model"))
     export = finetune_lm.load_model(args, source, jnp.bfloat16, mesh())
-    in_float32 = finetune_lm.held_out_loss(export, text.held_out)
+    in_float32 = float(finetune_lm.held_out_loss(export, text.held_out))
     assert gains(output)["3-byte"] > 0.1
     assert exported_loss(output) == pytest.approx(in_float32, abs=0.1 * gains(output)["3-byte"])
 

@@ -56,7 +56,7 @@ def test_only_the_description_of_states_asks_what_class_or_codec_a_state_has():
 
 
 def test_a_codec_is_named_only_in_its_own_file():
-    for option, file in [("split8", "integer_residuals"), ("packed2", "packed2")]:
+    for option, file in [("split8", "integer_residuals"), ("packed2", "packed")]:
         assert files_with(rf'(?<!["`=])"{option}"(?!["`])') == {f"_store/{file}.py"}
 
 

@@ -10,7 +10,16 @@ import optax
 import pytest
 
 import optax_lamb as ol
-from helpers import BF16, F32, masters, random_tree, relative_distance
+from helpers import (
+    BF16,
+    F32,
+    assert_same_bits,
+    masters,
+    random_tree,
+    relative_distance,
+    repeat,
+    run,
+)
 from test_stacks import CONTRIB, EXTRA_ARGS, OPTAX, listed_optimizer
 
 SHAPES = {"w": (16, 24)}
@@ -123,3 +132,40 @@ def test_the_manual_gives_the_bytes_that_the_states_take():
         assert (size(ol.with_master_weights(tx)), size(narrowed)) == (int(default), int(small)), (
             name
         )
+
+
+def test_sm3_keeps_its_sums_wide_and_its_step_right_in_a_long_run():
+    params = jnp.zeros((16, 16))
+
+    def last_steps(tx):
+        def step(state, t):
+            updates, state = tx.update(
+                jax.random.normal(jax.random.key(t), (16, 16)), state, params
+            )
+            return state, optax.tree.norm(updates)
+
+        return float(jax.lax.scan(step, tx.init(params), jnp.arange(20_000))[1][-1000:].mean())
+
+    narrowed = ol.with_master_weights(optax.sm3(1.0), moment_dtype=BF16)
+    assert last_steps(narrowed) == pytest.approx(last_steps(optax.sm3(1.0)), rel=0.01)
+
+
+def test_a_saved_sm3_with_narrow_sums_converts():
+    tx = ol.with_master_weights(optax.sm3(1.0), moment_dtype=BF16)
+    params, state = run(tx, START, [TARGET])
+    saved = optax.tree.set(state, mu=optax.tree.cast(optax.tree.get(state, "mu"), BF16))
+    wanted = optax.tree.set(state, mu=optax.tree.cast(optax.tree.get(saved, "mu"), F32))
+    assert_same_bits(ol.convert_state(saved, params, tx), (params, wanted))
+
+
+def test_muon_turns_the_rounding_of_a_low_rank_moment_or_gradient_into_steps():
+    """It raises small singular values some 500-fold. The part in the gradient's span is right."""
+    rows = random_tree(0, shapes={"x": (8, 256), "y": (8, 256)})
+    grad, muon, start = rows["x"].T @ rows["y"], optax.contrib.muon(1e-3), jnp.zeros((256, 256))
+    wanted, _ = repeat(muon, start, grad, 20)
+    narrow_moment, _ = repeat(ol.with_master_weights(muon, moment_dtype=BF16), start, grad, 20)
+    narrow_gradient, _ = repeat(muon, start, grad.astype(BF16).astype(F32), 20)
+    left, right = (jnp.linalg.pinv(x) @ x for x in rows.values())
+    for found in (narrow_moment, narrow_gradient):
+        assert relative_distance(found, wanted, start) > 0.1
+        assert relative_distance(left @ found @ right, wanted, start) < 0.02

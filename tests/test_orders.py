@@ -1,6 +1,7 @@
 """The tuned orders of work against the plain one, which `test_lamb.py` holds to the formulas."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,18 @@ import optax
 import pytest
 
 import optax_lamb as ol
-from helpers import BF16, F16, arranged_for, gradients, masters, random_tree, relative_distance, run
+from helpers import (
+    BF16,
+    F16,
+    arranged_for,
+    assert_close,
+    gradients,
+    masters,
+    random_tree,
+    relative_distance,
+    run,
+)
+from optax_lamb._backend import cpu
 
 # Each takes another way through the tuned orders: small, odd, middling, large and in layers.
 SHAPES = {
@@ -102,3 +114,16 @@ def test_a_cpu_stacks_small_leaves_only_beside_large_ones():
     biases = {f"bias{i}": (64,) for i in range(32)}
     assert "@_run_stack" not in program_for("cpu", ol.lamb(RATE), biases)
     assert "@_run_stack" in program_for("cpu", ol.lamb(RATE), biases | {"table": (8192, 1024)})
+
+
+@pytest.mark.parametrize("factory", [ol.lamb, ol.adamw])
+def test_a_tree_that_is_too_long_for_one_computation_takes_the_same_steps(factory, monkeypatch):
+    shapes = {f"small{i}": (8,) for i in range(9)} | {"large": (80, 64), "other": (80, 64)}
+    params, grads = random_tree(0, BF16, shapes), gradients(2, BF16, shapes)
+    tx = factory(0.01, master_weights="split8", moment_dtype="packed2")
+    wanted = run(tx, params, grads)
+    monkeypatch.setattr("optax_lamb._backend.cpu._MOST_SLOW_LEAVES", 1)
+    with mock.patch.object(cpu, "_run_apart", wraps=cpu._run_apart) as apart:
+        found = run(tx, params, grads)
+    assert apart.call_count == 2
+    assert_close(masters(found), masters(wanted), 2**-15)  # One code of the residual.

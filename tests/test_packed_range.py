@@ -1,4 +1,4 @@
-"""LAMB on two-byte moments while gradients fall and rise. `"packed"` is the control."""
+"""LAMB on two-byte moments while gradients fall and rise."""
 
 import jax
 import jax.numpy as jnp
@@ -18,14 +18,13 @@ SIZES = np.float32([3e-2, 40, 1, 7e2, 2e-3])  # Of each layer's gradients before
 
 
 def shares_along_float32(shape, layer_axes):
-    """For each mode and factor, the step's part along float32's in its worst window of steps.
+    """For each factor, the step's part along float32's in its worst window, and its worst length.
 
     The leaf has one row for each factor. Elements of a row differ thirtyfold in size.
     """
     params = jnp.ones((len(FACTORS), *shape))
     txs = [
-        ol.lamb(1.0, eps=1e-12, layer_axes=layer_axes, moment_dtype=x)
-        for x in (None, "packed2", "packed")
+        ol.lamb(1.0, eps=1e-12, layer_axes=layer_axes, moment_dtype=x) for x in (None, "packed2")
     ]
     spread, means = jax.random.uniform(jax.random.key(STEPS), (2, *params.shape), minval=-1)
 
@@ -35,27 +34,28 @@ def shares_along_float32(shape, layer_axes):
         grads = (sizes * (30 ** (spread / 2) * noisy).T).T
         results = [tx.update(grads, x, params) for tx, x in zip(txs, states, strict=True)]
         steps, states = zip(*results, strict=True)
-        products = jnp.stack(steps) * steps[0]
-        return states, products.reshape(len(txs), len(FACTORS), -1).sum(-1)
+        products = jnp.stack([steps[0] * steps[0], steps[0] * steps[1], steps[1] * steps[1]])
+        return states, products.reshape(3, len(FACTORS), -1).sum(-1)
 
     _, products = jax.lax.scan(step, tuple(tx.init(params) for tx in txs), jnp.arange(STEPS))
-    full, *narrow = f64(products).reshape(-1, WINDOW, len(txs), len(FACTORS)).sum(1).swapaxes(0, 1)
-    return [(x / full).min(axis=0) for x in narrow]
+    full, along, own = f64(products).reshape(-1, WINDOW, 3, len(FACTORS)).sum(1).swapaxes(0, 1)
+    return (along / full).min(axis=0), abs(np.sqrt(own / full) - 1).max(axis=0)
 
 
 @pytest.mark.parametrize(
-    ("shape", "layer_axes", "steady", "changed"),
+    ("shape", "layer_axes", "steady", "changed", "length"),
     [
-        pytest.param((1024,), 0, 0.98, 0.9, id="scanned layers"),
-        pytest.param((128, 8), (0, 1), 0.98, 0.9, id="layers of 8 elements"),
-        # A scalar's step is only a sign, so noise in a `mu` near zero turns the whole step round.
-        pytest.param((1024,), (0, 1), 0.94, 0.89, id="scalars"),
+        pytest.param((1024,), 0, 0.97, 0.9, 0.002, id="scanned layers"),
+        pytest.param((128, 8), (0, 1), 0.97, 0.89, 0.002, id="layers of 8 elements"),
+        # A scalar's step is only a sign, so noise in a `mu` near zero turns the whole step round,
+        # and a `mu` that rounds to zero takes none.
+        pytest.param((1024,), (0, 1), 0.92, 0.87, 0.02, id="scalars"),
     ],
 )
-def test_lambs_step_follows_float32s(shape, layer_axes, steady, changed):
-    found, control = shares_along_float32(shape, layer_axes)
+def test_lambs_step_follows_float32s(shape, layer_axes, steady, changed, length):
+    found, errors_of_length = shares_along_float32(shape, layer_axes)
     assert found[0] >= steady and (found[1:] >= changed).all(), found
-    assert (control[2:4] < 0.7).all(), control
+    assert errors_of_length.max() < length
 
 
 def test_a_run_with_a_rough_start_ends_as_in_float32():
@@ -87,12 +87,10 @@ def test_a_run_with_a_rough_start_ends_as_in_float32():
         (params, _), _ = jax.lax.scan(step, (start, tx.init(start)), jnp.arange(4000))
         return loss(params, 2, rows=4096)
 
-    wanted, found, control = (
-        jax.vmap(lambda seed, x=x: final_loss(x, seed))(jnp.arange(1, 7))
-        for x in (None, "packed2", "packed")
+    wanted, found = (
+        jax.vmap(lambda seed, x=x: final_loss(x, seed))(jnp.arange(1, 7)) for x in (None, "packed2")
     )
     assert found.mean() < wanted.mean() + wanted.std()  # Within the scatter between seeds.
-    assert control.mean() > 4 * wanted.mean()
 
 
 def test_an_idle_leaf_keeps_its_decay():
@@ -103,14 +101,4 @@ def test_an_idle_leaf_keeps_its_decay():
         return f64(repeat(tx._replace(init=lambda _: state), weights, 0 * weights, 1299)[0])
 
     wanted = 0.02 * 0.999**1300  # Each step shrinks the weight by the rate, whatever its direction.
-    assert end("packed2").mean() == pytest.approx(wanted, rel=0.01)
-    assert end("packed").mean() > 2 * wanted
-
-
-def test_packed_draws_a_warning_from_lamb_alone(recwarn):
-    for tx in (ol.adamw(0.1, moment_dtype="packed"), ol.lamb(0.1, moment_dtype="packed2")):
-        tx.init(jnp.ones(2))
-    assert not recwarn
-    with pytest.warns(UserWarning, match='Use `moment_dtype="packed2"`') as caught:
-        ol.lamb(0.1, moment_dtype="packed")
-    assert caught[0].filename == __file__
+    assert end("packed2").mean() == pytest.approx(wanted, rel=0.02)

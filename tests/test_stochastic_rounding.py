@@ -165,7 +165,6 @@ def test_the_four_byte_mode_keeps_learning():
     [
         (ol.lamb, {"master_weights": "stochastic"}),
         (ol.lamb, {"moment_dtype": BF16}),
-        (ol.adamw, {"moment_dtype": "packed"}),
         (ol.adamw, {"moment_dtype": "packed2"}),
         (ol.adamw, {"master_weights": "split8"}),
         (ol.momentum_sgd, {"master_weights": "stochastic"}),

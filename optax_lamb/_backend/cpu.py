@@ -22,7 +22,9 @@ _RUN = 8  # The elements in a partial sum. Shorter runs need more scratch; longe
 _LANES = 8  # The elements of a run lie this far apart, so that one vector adds this many runs.
 _STACK = 16  # The number of small leaves that are stacked into one array.
 _STACKING_COST = 2**13  # Stacking a leaf takes about as long as a step on this many elements.
-_MOST_SLOW_LEAVES = 256  # With buffers that are slow to decode, each takes 12 MB to compile alone.
+# To fuse a computation, XLA needs a bit for each pair of its operations. With buffers that are slow
+# to decode, a leaf has over 300 operations, and this many leaves then take a gigabyte.
+_MOST_SLOW_LEAVES = 256
 
 
 def can_run(groups: list[list[Leaf]]) -> bool:
@@ -36,11 +38,14 @@ def can_run(groups: list[list[Leaf]]) -> bool:
 
 
 def run_groups(task: Task, groups: list[list[Leaf]]) -> list[GroupResult]:
-    token, stacks_pay = fusion.opaque(jnp.float32(1)), _stacks_pay(task, groups)
+    token, stacks_pay = fusion.opaque(jnp.float32(1)), _stacks_pay(groups)
+    # Stacks and `_run_apart` both keep a program small enough to compile, but slow its steps down.
+    must_stack = _are_too_many(task, groups)
+    is_too_long = _are_too_many(task, [group for group in groups if not _can_stack(group)])
     found = []
     for group in groups:
         count, turns = len(group), []
-        if stacks_pay and _can_stack(group):
+        if _can_stack(group) and (must_stack or (stacks_pay and group[0].layout)):
             for start in range(0, count, _STACK):
                 # The last stack is filled up with repeats, so that it needs no program of its own.
                 stack = [group[i % count] for i in range(start, start + _STACK)]
@@ -48,7 +53,7 @@ def run_groups(task: Task, groups: list[list[Leaf]]) -> list[GroupResult]:
                 turns.append(result)
         else:
             for leaf in group:
-                result, token = _run_leaf(task, leaf, token)
+                result, token = (_run_apart if is_too_long else _run_leaf)(task, leaf, token)
                 turns.append(result)
         results = [result for turn in turns for result in turn.leaves][:count]
         measures = [turn.measures for turn in turns if turn.measures is not None]
@@ -56,29 +61,26 @@ def run_groups(task: Task, groups: list[list[Leaf]]) -> list[GroupResult]:
     return found
 
 
+def _are_too_many(task: Task, groups: list[list[Leaf]]) -> bool:
+    return task.decodes_buffers_slowly() and sum(map(len, groups)) > _MOST_SLOW_LEAVES
+
+
 def _can_stack(group: list[Leaf]) -> bool:
-    """Whether it has enough small leaves that take norms. A stack has one sharding, so no mesh."""
+    """Whether it has enough small leaves. A stack has one sharding, so no mesh."""
     first = group[0]
     is_many = len(group) > _STACK // 2
-    return (
-        is_many
-        and bool(first.layout)
-        and sums.is_small(first.value)
-        and is_on_one_device(first.value)
-    )
+    return is_many and sums.is_small(first.value) and is_on_one_device(first.value)
 
 
-def _stacks_pay(task: Task, groups: list[list[Leaf]]) -> bool:
+def _stacks_pay(groups: list[list[Leaf]]) -> bool:
     """Whether small leaves are so little of the tree that stacking them adds under 1/16 to a step.
 
     A stack is far less to compile than its leaves, but they must be copied in and out on every
-    step. That is worth it for the biases of a large model, and not if the tree is mostly biases,
-    unless they would exhaust the compiler's memory.
+    step. That is worth it for the biases of a large model, and not if the tree is mostly biases.
     """
     stacked = sum(len(group) for group in groups if _can_stack(group))
     elements = sum(len(group) * np.size(group[0].value) for group in groups)
-    is_too_many = task.decodes_buffers_slowly() and stacked > _MOST_SLOW_LEAVES
-    return is_too_many or 16 * stacked * _STACKING_COST <= elements
+    return 16 * stacked * _STACKING_COST <= elements
 
 
 @jax.jit
@@ -101,7 +103,22 @@ def _run_stack(task: Task, leaves: list[Leaf], token: Array) -> tuple[GroupResul
     results = [
         result_at(place) for place in fusion.opaque(list(np.arange(_STACK, dtype=np.uint32)))
     ]
+    if measures is None:
+        return GroupResult(results, None), _token_after(stack.update)
     return GroupResult(results, measures[:, 0]), _token_after(measures)
+
+
+@jax.jit
+def _run_apart(task: Task, leaf: Leaf, token: Array) -> tuple[GroupResult, Array]:
+    """`_run_leaf`, in a computation of its own: the branch of a condition that is always true."""
+
+    def never_taken() -> tuple[GroupResult, Array]:
+        """It hands the state on, so that XLA lets the other branch update that in place."""
+        ((result,), measures), _ = optax.tree.zeros_like(_run_leaf.eval_shape(task, leaf, token))
+        result = result._replace(residual=leaf.residual, buffers=leaf.buffers)
+        return GroupResult([result], measures), token
+
+    return lax.cond(token > 0, lambda: _run_leaf(task, leaf, token), never_taken)
 
 
 @jax.jit

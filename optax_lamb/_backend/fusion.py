@@ -149,17 +149,18 @@ def _divided_by_one(x: Array) -> Array:
 
 
 @jax.jit
-def salted(seed: Array, salt: np.uint32) -> Array:
+def salted(seed: Array, salt: Array) -> Array:
     """The seed for one array of one leaf: `seed ^ salt`.
 
     A sum would keep two leaves' seeds equally far apart on every step. If their random bits
     overlapped once, the same pairs of elements would then share their bits for good.
 
     The tuned versions keep the salt out of the kernels that use the seed. As a constant in them, it
-    would make each leaf's kernels differ, and they could not be compiled once for all.
+    would make each leaf's kernels differ, and they could not be compiled once for all. A CPU copies
+    a constant scalar into its kernels even across a barrier, but it leaves an array outside.
     """
-
-    def tuned() -> Array:
-        return seed ^ opaque(salt)
-
-    return by_platform(plain=lambda: seed ^ salt, cpu=tuned, accelerator=tuned)
+    return by_platform(
+        plain=lambda: seed ^ salt[0],
+        cpu=lambda: seed ^ opaque(salt)[0],
+        accelerator=lambda: seed ^ opaque(salt[0]),
+    )

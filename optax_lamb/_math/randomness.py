@@ -18,9 +18,9 @@ from jax import Array, lax
 from optax_lamb._math.rounding import NEAREST
 
 Key = int | Array  # An integer, a PRNG key, or the raw data of one.
-# The fractional parts of the golden ratio and of the square root of 2, in units of 2**-32. The
-# multiples of these numbers keep far apart from one another, and so fill a circle most evenly.
-_STRIDES = np.uint32(0x9E3779B9), np.uint32(0x6A09E667)
+# The fractional part of the golden ratio, in units of 2**-32. Its multiples keep far apart from one
+# another, and so fill the range of a uint32 most evenly.
+_GOLDEN = np.uint32(0x9E3779B9)
 _FACTORS = np.uint32(0x7FEB352D), np.uint32(0x846CA68B)
 
 
@@ -40,15 +40,16 @@ class Dice(NamedTuple):
         """A uniform uint32 for each position, which is new for each seed."""
         return random_bits(self.seed, shape)
 
-    def roll_evenly(self, shape: tuple[int, ...]) -> list[Array]:
-        """Two such arrays, whose values spread evenly over the steps that share a seed.
+    def roll_pair(self, shape: tuple[int, ...], steps_per_seed: int) -> tuple[Array, Array]:
+        """Two such arrays from one hash. The first is independent from one step to the next.
 
-        Each position starts at a random point on a circle, and goes on by a fixed stride. So a
-        rounding whose chance is 1 in 200 happens about every 200 steps, not twice in 50 and then
-        never. And high values follow low ones, so that their errors cancel in a moving average.
+        The second is *stratified*. Its range is cut into `steps_per_seed` parts, a power of two,
+        and the steps that share a seed visit each part once. So a rounding whose chance is 1 in 128
+        happens 4 times in 512 steps, not now 1 and now 8. Each position goes through the parts
+        with a random stride of its own. A shared stride would fall in step with periodic gradients.
         """
-        place = rough_bits(self.seed, shape) + self.step.astype(jnp.uint32)
-        return [place * stride for stride in _STRIDES]
+        bits, part = rough_bits(self.seed, shape), np.uint32(2**32 // steps_per_seed)
+        return bits * (_mix(self.step) | 1), bits + (bits | 1) * (self.step * part)
 
 
 def step_seed(key: Key, step: Array) -> Array:
@@ -65,9 +66,12 @@ def step_seed(key: Key, step: Array) -> Array:
     return _mix(seed + step.astype(jnp.uint32))
 
 
-def salt(leaf_name: str, purpose: str) -> np.uint32:
-    """The salt for one array of one leaf. `purpose` names the array, as "mu" does."""
-    return np.uint32(zlib.crc32(f"{purpose}:{leaf_name}".encode()))
+def salt(leaf_name: str, purpose: str) -> np.ndarray:
+    """The salt for one array of one leaf. `purpose` names the array, as "mu" does.
+
+    It is one uint32, twice over, because a CPU's compiler must not see a scalar. See `salted`.
+    """
+    return np.full(2, zlib.crc32(f"{purpose}:{leaf_name}".encode()), np.uint32)
 
 
 def random_bits(seed: Array, shape: tuple[int, ...]) -> Array:
@@ -114,7 +118,7 @@ def position_bits(shape: tuple[int, ...]) -> Array:
     product = jnp.ones(shape, jnp.uint32)
     for axis in range(len(shape)):
         # Each factor is odd, because even ones would shift the product's top bits out.
-        product *= 2 * lax.broadcasted_iota(jnp.uint32, shape, axis) * _STRIDES[0] + 1
+        product *= 2 * lax.broadcasted_iota(jnp.uint32, shape, axis) * _GOLDEN + 1
     return _scramble(product) + (NEAREST - _scramble(jnp.ones((), jnp.uint32)))
 
 

@@ -55,7 +55,7 @@ def adamw(
 
     Returns:
         A transformation whose state is a `MasterWeightsState` around an `optax.ScaleByAdamState`,
-        or with packed moments around a `Packed2AdamState` or a `PackedAdamState`.
+        or with packed moments around a `Packed2AdamState`.
 
     >>> tx = optax_lamb.adamw(1e-3, master_weights="split8", moment_dtype="packed2")
     >>> state = tx.init(jnp.ones(1000, jnp.bfloat16))

@@ -1,7 +1,5 @@
 """LAMB."""
 
-import warnings
-
 import optax
 from jax import Array
 from jax.typing import DTypeLike
@@ -122,16 +120,14 @@ def lamb(
             there, give a tree with None for replicated leaves.
         master_weights: The `storage` of `with_master_weights`.
         moment_dtype: None or float32 keeps the moments in 8 bytes, bfloat16 in 4, and `"packed2"`
-            in 2. The last two are rounded stochastically. `"packed"` is an older layout of 2 bytes
-            with a short range, which draws a warning here.
+            in 2. The last two are rounded stochastically. `"packed"` only opens saved states.
         update_dtype: As in `with_master_weights`.
         key: An integer or a PRNG key that seeds stochastic rounding.
         dither: As in `with_master_weights`.
 
     Returns:
         A transformation whose state is a `MasterWeightsState` around the pair
-        `(optax.ScaleByAdamState, TrustRatioState)`. Packed, the first is a `Packed2AdamState` or a
-        `PackedAdamState`.
+        `(optax.ScaleByAdamState, TrustRatioState)`. Packed, the first is a `Packed2AdamState`.
 
     >>> tx = optax_lamb.lamb(0.25, weight_decay=0.01)
     >>> params = grads = {"kernel": jnp.full(2, 4, jnp.bfloat16)}
@@ -155,7 +151,5 @@ def lamb(
     masters = MasterPart(master_weights, update_dtype, key, dither)
     ratios = RatioPart(layer_axes, axis_name, trust_mask, "trust_mask", always_adapt)
     moments = adam.moments(moment_dtype, key)
-    if moments.codec.warning_with_norms:
-        warnings.warn(moments.codec.warning_with_norms, stacklevel=2)
     tx = drive(rule_at, masters, moments, ratios, decay_mask=mask)
     return without_a_rate(tx) if learning_rate is None else tx

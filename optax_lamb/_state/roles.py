@@ -70,6 +70,15 @@ def needs_all_bits(kind: type | None) -> str | None:
     return _OPTAX_EXACT.get(_optax_name(kind) or "")
 
 
+def stays_wide(kind: type | None, field: str) -> bool:
+    """Whether this field only has the name of a moment, and narrowing must pass over it.
+
+    SM3's `mu` holds a sum for each row and column, which is too little to save memory on. Each step
+    takes minima and maxima among them, and those would turn rounding noise into a bias.
+    """
+    return (_optax_name(kind), field) == ("ScaleBySM3State", "mu")
+
+
 def works_transposed(kind: type | None) -> bool:
     """Whether the optimizer of this class computes the steps of some matrices transposed."""
     return _optax_name(kind) == "MuonState"

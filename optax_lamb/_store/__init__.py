@@ -6,7 +6,6 @@ from optax_lamb._store import (
     integer_residuals,
     no_residual,
     packed,
-    packed2,
 )
 from optax_lamb._store.buffer_codec import WIDE, BufferCodec, NearestBuffers
 from optax_lamb._store.master_codec import MasterCodec, decode_master

@@ -30,9 +30,8 @@ class BufferCodec:
     state_class: ClassVar[Any] = None
     serves: ClassVar[tuple[str, ...]] = ("moments", "trace")
     is_random: ClassVar[bool] = False  # Whether `encode` needs dice.
-    steps_per_seed: ClassVar[int] = 1  # More than 1 for `Dice.roll_evenly`.
+    steps_per_seed: ClassVar[int] = 1  # More than 1 for `Dice.roll_pair`.
     decodes_slowly: ClassVar[bool] = False  # See `Task.decodes_buffers_slowly`.
-    warning_with_norms: ClassVar[str | None] = None  # Why LAMB should not use it.
 
     def decode(self, stored: Arrays, for_norm: bool = False) -> Arrays:
         """The buffers, in any floating-point dtype. `for_norm` is true in LAMB's first pass."""

@@ -63,7 +63,7 @@ class Leaf(Record):
     residual: Array | None = None
     buffers: tuple[Array, ...] = ()  # Adam's moments, or SGD's trace.
     old_buffers: tuple[Array, ...] = ()  # Filled in once this step has replaced `buffers`.
-    master_salt: np.uint32 | None = None  # Only arrays that are rounded at random have a salt.
-    buffer_salts: tuple[np.uint32, ...] = ()
+    master_salt: np.ndarray | None = None  # Only arrays that are rounded at random have a salt.
+    buffer_salts: tuple[np.ndarray, ...] = ()
     decays: bool = static(False)
     layout: Layout | None = static(None)  # None if no norm is taken.

@@ -14,7 +14,7 @@ from optax_lamb._backend.fusion import compute_once_on_cpu, in_row_major, not_be
 from optax_lamb._engine.options import copy_options
 from optax_lamb._math.randomness import Dice, Key, salt
 from optax_lamb._state.entries import Entry, describe_by_field
-from optax_lamb._state.roles import Role, needs_all_bits, works_transposed
+from optax_lamb._state.roles import Role, needs_all_bits, stays_wide, works_transposed
 from optax_lamb._store import BufferCodec, registry
 from optax_lamb._tree import Tree, boxes, is_complex, is_half, is_trainable
 from optax_lamb._tree.dtypes import dtype_or_none
@@ -143,7 +143,8 @@ def _could_be_a_moment(entry: Entry) -> bool:
     """A lone scalar is none: it may be a setting that we do not know, and would save nothing."""
     is_real = is_trainable(entry.value) and not is_complex(entry.value)
     is_lone_scalar = not entry.path and not np.ndim(entry.value)
-    return is_real and bool(entry.field) and entry.role is Role.LEARNED and not is_lone_scalar
+    is_learned = entry.role is Role.LEARNED and not stays_wide(entry.kind, entry.field)
+    return is_real and bool(entry.field) and is_learned and not is_lone_scalar
 
 
 def _is_float32(entry: Entry) -> bool:
