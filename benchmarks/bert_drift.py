@@ -38,7 +38,9 @@ def unstacked_lamb(*args: Any, **options: Any) -> optax.GradientTransformation:
 
 
 def ours(**options: Any) -> Any:
-    return functools.partial(optax_lamb.lamb, layer_axes=train_bert.layer_axes, **options)
+    """It is the masters that are judged here, and dither would only add noise to them."""
+    layers = train_bert.layer_axes
+    return functools.partial(optax_lamb.lamb, layer_axes=layers, dither=False, **options)
 
 
 class Run(NamedTuple):

@@ -26,8 +26,8 @@ BUDGETS = {
     "lamb-3byte": (47, 17.1, 1.2),
     "lamb-2byte": (47, 14.1, 0.3),
     "adamw-bf16": (17, 30.1, 0.01),
-    "adamw-3byte": (21, 12.1, 1.2),
-    "adamw-2byte": (20, 10.1, 0.01),
+    "adamw-3byte": (22, 12.1, 1.2),
+    "adamw-2byte": (21, 10.1, 0.01),
     "lamb-no-master": (41, 32.1, 0.3),
     "lamb-clipped": (68, 44.1, 0.3),
     "lamb-fp16-scaled": (64, 46.1, 0.3),
@@ -146,9 +146,9 @@ def test_hundreds_of_small_leaves_with_packed_moments_make_a_short_program(name)
 
 def test_leaves_of_one_shape_share_their_kernels_on_a_cpu():
     """Only equal kernels are compiled once, so no leaf's salt may be a constant in one."""
-    text = compiled.compile_step("cpu", workloads.uniform(2, 64, 768), CONTENDERS["adamw-3byte"])
+    program = compiled.compile_step("cpu", workloads.uniform(2, 64, 768), CONTENDERS["adamw-3byte"])
     salts = [zlib.crc32(f"{x}:leaf{i}".encode()) for x in ("param", "packed2") for i in range(2)]
-    kernels, rest = text.as_text().split("\nENTRY")
+    kernels, rest = program.as_text().split("\nENTRY")
     assert all(str(x) in rest and str(x) not in kernels for x in salts)
 
 

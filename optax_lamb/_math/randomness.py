@@ -48,8 +48,13 @@ class Dice(NamedTuple):
         happens 4 times in 512 steps, not now 1 and now 8. Each position goes through the parts
         with a random stride of its own. A shared stride would fall in step with periodic gradients.
         """
-        bits, part = rough_bits(self.seed, shape), np.uint32(2**32 // steps_per_seed)
-        return bits * (_mix(self.step) | 1), bits + (bits | 1) * (self.step * part)
+        # One factor serves both, since each scalar costs a GPU a kernel. Its upper bits are random.
+        # Its lower bits count through the odd numbers, and so do those of the product, reordered.
+        counted = 2 * steps_per_seed
+        factor = _mix(self.step) * counted + (2 * self.step + 1) % counted
+        bits = rough_bits(self.seed, shape)
+        product = (bits | 1) * factor
+        return product, bits + product * np.uint32(2**32 // counted)
 
 
 def step_seed(key: Key, step: Array) -> Array:
@@ -69,9 +74,11 @@ def step_seed(key: Key, step: Array) -> Array:
 def salt(leaf_name: str, purpose: str) -> np.ndarray:
     """The salt for one array of one leaf. `purpose` names the array, as "mu" does.
 
-    It is one uint32, twice over, because a CPU's compiler must not see a scalar. See `salted`.
+    Only its first uint32 is used. The second differs from that, so that XLA cannot reduce the array
+    to a scalar. `salted` says why.
     """
-    return np.full(2, zlib.crc32(f"{purpose}:{leaf_name}".encode()), np.uint32)
+    number = np.uint32(zlib.crc32(f"{purpose}:{leaf_name}".encode()))
+    return np.array([number, ~number])
 
 
 def random_bits(seed: Array, shape: tuple[int, ...]) -> Array:
