@@ -197,6 +197,13 @@ def test_a_bare_part_on_half_leaves_names_the_wrapper(part):
     trace(ol.with_master_weights(tx))
 
 
+@pytest.mark.filterwarnings("error")
+def test_so_does_loss_scaling_around_an_optimizer_of_optaxs():
+    with pytest.warns(UserWarning, match="(?s)`with_loss_scaling`.*'half'.*with_master_weights"):
+        trace(ol.with_loss_scaling(optax.sgd(0.1)))
+    trace(ol.with_loss_scaling(ol.with_master_weights(optax.sgd(0.1))))
+
+
 @pytest.mark.parametrize("storage", ["float32", "split8"])
 def test_float32_weights_loaded_after_init_are_named(storage):
     tx, loaded = ol.adamw(0.1, master_weights=storage), optax.tree.cast(PARAMS, F32)

@@ -127,7 +127,7 @@ def warn_of_missing_masters(transform: str, tree: Params) -> None:
     if half := [name for name, x in tree.floats.items() if is_half(x)]:
         warnings.warn(
             f"`{transform}` keeps no master for leaf '{half[0]}', whose small steps are lost "
-            f"unless a later transform keeps one. {callers.WRAP_THE_CHAIN}",
+            f"unless another transform keeps one. {callers.WRAP_THE_CHAIN}",
             stacklevel=3,
         )
 

@@ -151,8 +151,8 @@ def scale_by_adam(
 
     The arguments are those of `adamw` and `lamb`. The state is an `optax.ScaleByAdamState`, or with
     packed moments a `Packed2AdamState`. A leaf with no gradient, or that is not floating point,
-    gets the direction None, which `with_master_weights` turns into no change.
-    It keeps no masters, so `init` warns if it is given half-precision parameters.
+    gets the direction None, which `with_master_weights` turns into no change. It keeps no masters,
+    so `init` warns if it is given half-precision parameters.
 
     >>> tx = optax_lamb.scale_by_adam()
     >>> grad = jnp.array([300], jnp.float16)

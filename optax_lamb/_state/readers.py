@@ -6,7 +6,9 @@ import optax
 from jax import Array
 
 from optax_lamb._engine.callers import SCALE_OUTSIDE
+from optax_lamb._engine.masters import MasterWeightsState
 from optax_lamb._engine.ratios import TrustRatioState, leaf_ids
+from optax_lamb._optimizers.sgd import MomentumSgdState
 from optax_lamb._state.entries import WRONG_PARAMS, find_parts, require_parts
 from optax_lamb._state.loss_scale import LossScaleState
 from optax_lamb._tree import Params, Tree
@@ -59,6 +61,11 @@ def loss_scale(state: Tree) -> Array:
     if any(find_parts(x, LossScaleState) for x in find_parts(state, optax.MultiStepsState)):
         raise ValueError(SCALE_OUTSIDE)
     return found[0].scale
+
+
+def holds_one_of_our_optimizers(state: Tree) -> bool:
+    """If not, nobody has chosen how half-precision leaves are to keep their small steps."""
+    return bool(find_parts(state, (MasterWeightsState, MomentumSgdState)))
 
 
 def all_loss_scales(state: Tree) -> list[Array]:

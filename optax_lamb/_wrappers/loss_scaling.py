@@ -10,10 +10,12 @@ from jax import Array
 
 from optax_lamb._backend import norms
 from optax_lamb._engine import callers
+from optax_lamb._engine.masters import warn_of_missing_masters
 from optax_lamb._math import formulas
 from optax_lamb._math.formulas import Scalar
 from optax_lamb._math.rounding import narrow, widen
 from optax_lamb._state.loss_scale import LossScaleState, ScaleBounds
+from optax_lamb._state.readers import holds_one_of_our_optimizers
 from optax_lamb._store import NO_STEP, Skip
 from optax_lamb._tree import Params, Tree, checks, is_half, is_trainable
 from optax_lamb._tree.dtypes import is_traced
@@ -44,7 +46,7 @@ def with_loss_scaling(
 
     Args:
         inner: The optimizer. It sees float32 gradients, so an Optax optimizer on half-precision
-            parameters belongs inside `with_master_weights`.
+            parameters belongs inside `with_master_weights`, and `init` warns if it is not.
         initial_scale: The first scale, within the two bounds.
         growth_interval: A positive integer, or None for a scale that neither grows nor shrinks.
         growth_factor: Above 1.
@@ -78,8 +80,10 @@ def with_loss_scaling(
     def init(params: Tree) -> LossScaleState:
         # Separate arrays, because one buffer cannot be donated twice.
         finite, total, in_a_row = (jnp.zeros((), jnp.int32) for _ in range(3))
-        scale = jnp.array(initial_scale, jnp.float32)
-        return LossScaleState(scale, finite, total, in_a_row, inner.init(params)).carrying(bounds)
+        scale, inner_state = jnp.array(initial_scale, jnp.float32), inner.init(params)
+        if not holds_one_of_our_optimizers(inner_state):
+            warn_of_missing_masters("with_loss_scaling", Params(params, allow_quantized=True))
+        return LossScaleState(scale, finite, total, in_a_row, inner_state).carrying(bounds)
 
     def next_scale(state: LossScaleState, total: Array, in_a_row: Array) -> tuple[Array, Array]:
         """The new `scale` and `finite_steps`. The two counts of skips include this step."""
