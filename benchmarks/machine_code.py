@@ -43,7 +43,7 @@ def count_pass(dump: Path, fusion: str, moved: float, elements: int) -> Pass:
         opcodes = [x for x in _OPCODE.findall(listing) if x != "NOP"]
         (launches,) = dump.glob("*.thunk_sequence.txt")
         # The numbers of blocks and of threads in a block. Releases of XLA differ in the brackets.
-        sizes = rf"\b{kernel}\b.*?: [\[{{]([\d, ]+).*?: [\[{{]([\d, ]+)"
+        sizes = rf"\b{kernel}(?![\w.]).*?: [\[{{]([\d, ]+).*?: [\[{{]([\d, ]+)"
         grid = ",".join(re.findall(sizes, launches.read_text())[0])
         served = elements / math.prod(map(int, grid.split(",")))
     return Pass(moved, len(opcodes) / served, min(_bytes_of(x) for x in opcodes if "LDG" in x))
