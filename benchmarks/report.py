@@ -16,7 +16,7 @@ from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-PACKAGES = ("optax", "jax", "numpy", "timm", "torch", "flashoptim", "rollfast")
+PACKAGES = ("optax", "jax", "numpy", "flashoptim", "rollfast")
 DONE, FAILED, CUT_SHORT = "Done", "Failed", "Cut short"
 
 
@@ -28,7 +28,7 @@ def stages() -> dict[str, list[str]]:
         "One large leaf": [*timing, "large"],
         "BERT-base, stacked for a scan": [*timing, "stacked"],
         "BERT-base": [*timing, "bert"],
-        "Core tests": ["-m", "pytest", "--quick", "-n", workers, "-q", "--tb=short"],
+        "Core tests": ["-m", "pytest", "tests/core", "-n", workers, "-q", "--tb=short"],
         "Small modes and their peers": ["benchmarks/peers.py", "--seeds", "1", "--tree", "stacked"],
     }
 

@@ -4,10 +4,8 @@ The row `no-op` passes LAMB's arrays through the same loop. It shows what is lef
 """
 
 import functools
-import importlib.util
 import math
 import os
-from collections.abc import Callable
 from typing import Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Leaves PyTorch some of a GPU.
@@ -23,7 +21,7 @@ from stopwatch import Runner
 SUITES = {
     "first": "optax.lamb lamb-bf16 lamb-3byte optax.adamw adamw-bf16 adamw-3byte",
     "core": "optax.lamb optax.adamw optax.adamw-wrapped lamb lamb-bf16 lamb-fp16 parts optax.sgd "
-    "sgd timm no-op",
+    "sgd no-op",
     "storages": "optax.lamb lamb lamb-bf16 lamb-split lamb-5byte lamb-split-packed lamb-4byte "
     "lamb-3byte lamb-2byte no-op",
     "adamw": "optax.adamw adamw adamw-bf16 adamw-split adamw-5byte adamw-split-packed adamw-4byte "
@@ -56,42 +54,6 @@ def optax_runner(weights: Weights, contender: workloads.Contender, step: Any, st
     return stopwatch.jax_runner(step, shapes, make, steps)
 
 
-def timm_obstacle() -> str | None:
-    if not importlib.util.find_spec("timm"):
-        return "it is not installed"
-    import torch
-
-    backend = jax.default_backend()
-    is_there = backend == "cpu" or (backend == "gpu" and torch.cuda.is_available())
-    return None if is_there else f"this PyTorch cannot use the {backend}"
-
-
-def timm_runner(weights: Weights, steps: int) -> Runner:
-    """It loops in Python, as its users do."""
-    import torch
-    from timm.optim import Lamb
-
-    device = "cpu" if jax.default_backend() == "cpu" else "cuda"
-
-    def load() -> Callable[[], None]:
-        params, grads = (
-            [torch.tensor(x, device=device) for x in weights.cut(np.float32, i).values()]
-            for i in (0, 1)
-        )
-        for param, grad in zip(params, grads, strict=True):
-            param.grad = grad
-        optimizer = Lamb(params, 1e-3, weight_decay=0.01, max_grad_norm=None)
-
-        def run() -> None:
-            for _ in range(steps):
-                optimizer.step()
-            getattr(torch, device).synchronize()
-
-        return run
-
-    return Runner(load, steps)
-
-
 def copy_runner() -> Runner:
     def make() -> tuple[jax.Array, jax.Array]:
         return jnp.zeros(COPIED, jnp.float32), jnp.ones(COPIED, jnp.float32)
@@ -109,9 +71,7 @@ def measure(tree: str, names: list[str], rounds: int, steps: int | None) -> dict
     weights, size = Weights(shapes), sum(map(math.prod, shapes.values()))
     steps, runners = steps or steps_for(size), {}
     for name in names:
-        if name == "timm":
-            runners[name] = timm_runner(weights, steps)
-        elif name == "no-op":
+        if name == "no-op":
             runners[name] = optax_runner(weights, contenders["lamb"], lambda *x: x[:2], steps)
         else:
             step = workloads.stepper(contenders[name].optimizer)
@@ -119,7 +79,7 @@ def measure(tree: str, names: list[str], rounds: int, steps: int | None) -> dict
     seconds = stopwatch.interleave(runners | {"copy": copy_runner()}, rounds)
     bandwidth = 8 * COPIED / seconds["copy"][1]
 
-    least = {name: x.least_bytes for name, x in contenders.items()} | {"timm": 40, "no-op": 0}
+    least = {name: x.least_bytes for name, x in contenders.items()} | {"no-op": 0}
     rows = stopwatch.rows_of(runners, seconds)
     for row in rows:
         row["floor ms"] = 1e3 * least[row["contender"]] * size / bandwidth
@@ -141,20 +101,15 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument(
         "--only",
         nargs="+",
-        choices=[*workloads.contenders("bert"), "timm", "no-op"],
+        choices=[*workloads.contenders("bert"), "no-op"],
         help="time these in place of the suites; the first is the baseline",
     )
     parser.add_argument("--rounds", type=workloads.count, default=5, help="of three samples each")
     parser.add_argument("--steps", type=workloads.count, help="in each call of a program")
     args = parser.parse_args(argv)
     suites = [args.only] if args.only else [SUITES[suite].split() for suite in args.suites]
-    if any("timm" in names for names in suites) and (obstacle := timm_obstacle()):
-        print(f"timm is left out: {obstacle}.")
-        suites = [[name for name in names if name != "timm"] for names in suites]
     results = [
-        measure(tree, names, args.rounds, args.steps)
-        for tree in args.trees
-        for names in filter(None, suites)
+        measure(tree, names, args.rounds, args.steps) for tree in args.trees for names in suites
     ]
     workloads.save(args.json, results)
 

@@ -41,7 +41,7 @@ class Checkpoints:
     def __init__(self, folder: Path) -> None:
         options = ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
         self._manager = ocp.CheckpointManager(
-            folder.resolve(), options=options, item_handlers=ocp.StandardCheckpointHandler()
+            folder.resolve(), options=options, item_handlers=ocp.PyTreeCheckpointHandler()
         )
         self.steps_done: int = self._manager.latest_step() or 0
 
@@ -52,7 +52,7 @@ class Checkpoints:
         self._manager.close()
 
     def save(self, steps_done: int, tree: Any) -> None:
-        self._manager.save(steps_done, args=ocp.args.StandardSave(tree))
+        self._manager.save(steps_done, args=ocp.args.PyTreeSave(tree))
         self._manager.wait_until_finished()  # The next step reuses these arrays' memory.
 
     def restore(self, fresh: Any) -> Any:
@@ -66,8 +66,12 @@ class Checkpoints:
 
         try:
             optax_lamb.check_saved_state(self._manager.item_metadata(self.steps_done), fresh)
-            target = ocp.args.StandardRestore(jax.tree.map(released, fresh))
-            restored = self._manager.restore(self.steps_done, args=target)
+            target = jax.tree.map(released, fresh)
+            placement = ocp.checkpoint_utils.construct_restore_args(target)
+            # Checkpoints from before optax_lamb 0.2.0 list variables that hold nothing. The check
+            # above has made sure that a partial restore passes over no array.
+            args = ocp.args.PyTreeRestore(target, placement, partial_restore=True)
+            restored = self._manager.restore(self.steps_done, args=args)
         except (OSError, ValueError) as error:
             raise SystemExit(
                 f"Cannot resume from {self._manager.directory}: {error}\n"

@@ -2,12 +2,9 @@
 
 A *part* owns one piece of the state: `MasterPart` the residuals, `BufferPart` the moments or the
 trace, and `RatioPart` the log of trust ratios. It makes that piece, checks and reads it before a
-step, and writes it afterwards. `drive` calls the parts, and `step_leaves` does the step in between.
+step, and writes it afterwards. `drive` calls the parts, and takes the step in between.
 """
 
-from optax_lamb._engine.buffers import BufferPart
 from optax_lamb._engine.driver import drive
-from optax_lamb._engine.masters import MasterPart, MasterWeightsState, NoMasterState
-from optax_lamb._engine.ratios import RatioPart, TrustRatioState
-from optax_lamb._engine.rule import Rule, Values
-from optax_lamb._engine.step import step_leaves
+from optax_lamb._engine.parts import BufferPart, MasterPart
+from optax_lamb._engine.ratios import RatioPart

@@ -5,18 +5,20 @@ already gone into the master. So a transform that scales or averages such update
 
 Optax tells a transform nothing of its surroundings. They show only on the call stack, so this file
 reads Optax's frames and the names of their local variables, while a step is traced. If a release of
-Optax renames those, the step runs unchecked, and `tests/test_refusals.py` fails.
+Optax renames those, the step runs unchecked, and `test_refusals.py` fails.
 """
 
 import inspect
 import traceback
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
 
 from optax_lamb._engine import followers
-from optax_lamb._tree import Params, Path, dtype_of, is_half
+from optax_lamb._math.array_types import dtype_of, is_half
+from optax_lamb._tree import Params, Path
 from optax_lamb._tree.paths import name_of
 
 WRAP_THE_CHAIN = """Wrap the whole chain:
@@ -63,6 +65,16 @@ def refuse_accumulator() -> None:
     """For `with_loss_scaling`."""
     if any(caller == "MultiSteps" for caller, _ in _optax_callers()):
         raise ValueError(SCALE_OUTSIDE)
+
+
+def warn_of_missing_masters(transform: str, tree: Params) -> None:
+    """For the `init` of a transform whose own result is right, but which keeps no masters."""
+    if half := [name for name, x in tree.floats.items() if is_half(x)]:
+        warnings.warn(
+            f"`{transform}` keeps no master for leaf '{half[0]}', whose small steps are lost "
+            f"unless another transform keeps one. {WRAP_THE_CHAIN}",
+            stacklevel=3,
+        )
 
 
 def _optax_callers() -> Iterator[tuple[str, _Locals]]:

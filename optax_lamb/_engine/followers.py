@@ -13,8 +13,8 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from optax_lamb._tree import Params, Path, Tree, is_half
-from optax_lamb._tree.dtypes import is_traced
+from optax_lamb._math.array_types import is_half, is_traced
+from optax_lamb._tree import Params, Path, Tree
 from optax_lamb._tree.paths import with_paths
 
 Update = Callable[..., tuple[Tree, Tree]]  # The `update` of a transform.
@@ -32,14 +32,15 @@ class _Content(enum.IntEnum):
 # Each element of their result is an element of an operand.
 _COPYING = {"broadcast_in_dim", "convert_element_type", "copy", "reshape", "select_n"}
 _COPYING |= {"device_put", "pvary", "reshard", "sharding_constraint", "stop_gradient"}
-# Without it, n optimizers in a row would trace each other n * n times, and eager steps each time.
+# The results so far. Without them, each optimizer in a chain would trace all that follow it again,
+# and so would each step that is not jitted.
 _KNOWN: weakref.WeakKeyDictionary[Update, dict[Hashable, set[Path]]] = weakref.WeakKeyDictionary()
 
 
 def changed_by(
     update: Update, state: Tree, params: Tree, extra_args: Mapping[str, Any]
 ) -> set[Path]:
-    """The leaves whose updates the follower changes. None do if it cannot be traced."""
+    """The leaves whose updates the follower changes. It is empty if that cannot be traced."""
     tree = Params(params, allow_quantized=True)
     types = tuple((name, np.shape(x), is_half(x)) for name, x in tree.floats.items())
     try:

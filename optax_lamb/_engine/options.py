@@ -1,49 +1,61 @@
-"""Lets the caller of `init` see options of an optimizer that its arrays do not show.
+"""Lets the caller of `init` hear of an optimizer's options, which its state does not show.
 
 `convert_state` must know the new optimizer's rate and its bounds on the loss scale, and
-`with_master_weights` must know what storage its inner optimizer was given. That optimizer may lie
-deep inside Optax's wrappers, and the only thing that comes out of those is its state.
+`with_master_weights` what storage its inner optimizer was given. That optimizer may lie deep inside
+Optax's wrappers, which pass nothing out but its state. So its `init` *announces* the options.
 """
 
-from collections.abc import Iterator
-from typing import Self
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import NamedTuple
 
-import jax
+from jax import Array
 
-from optax_lamb._tree import Tree
-
-
-class CarriesOptions:
-    """A mixin for a state class, which gives the state that `init` returns an attribute `options`.
-
-    That is no field. It is not saved, and it is None again once JAX has rebuilt the state from its
-    leaves, as a step or a `jit` does.
-    """
-
-    options: object = None
-
-    def carrying(self, options: object) -> Self:
-        self.options = options
-        return self
-
-    def __getstate__(self) -> None:
-        """Leaves the options out of a pickle. They may hold a schedule, which has none."""
+from optax_lamb._math.formulas import Scalar
 
 
-def options_within(state: Tree) -> Iterator[object]:
-    """The options of every state in any nesting of states, from the outside in."""
-    return (x.options for x in _carriers(state))
+class MasterOptions(NamedTuple):
+    """The options of a `MasterPart`, with their defaults."""
+
+    argument: str  # The name that the user knows `storage` by.
+    storage: str | None = "float32"
+    update_dtype: str | None = None
+    dither: bool = True
 
 
-def copy_options(state: Tree, rebuilt: Tree) -> Tree:
-    """Returns `rebuilt`, which has the structure of `state`, and now its options too."""
-    for old, new in zip(_carriers(state), _carriers(rebuilt), strict=True):
-        new.carrying(old.options)
-    return rebuilt
+class SgdOptions(NamedTuple):
+    """What `convert_state` must know to fill a `MomentumSgdState`."""
+
+    rate_at: Callable[[Array], Scalar]  # The rate after so many steps.
+    lr_in_momentum: bool
+    is_scheduled: bool  # Whether the rate or the decay depends on the count.
 
 
-def _carriers(state: Tree) -> Iterator[CarriesOptions]:
-    for node in jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, CarriesOptions)):
-        if isinstance(node, CarriesOptions) and isinstance(node, tuple):
-            yield node
-            yield from _carriers(tuple(node))
+class ScaleBounds(NamedTuple):
+    """What `convert_state` must know to fill a `LossScaleState`."""
+
+    lowest: Scalar
+    highest: Scalar
+
+
+Options = MasterOptions | SgdOptions | ScaleBounds
+_Heard = list[tuple[Array, Options]]
+_LISTENERS: ContextVar[tuple[_Heard, ...]] = ContextVar("listeners", default=())
+
+
+def announce(scalar: Array, options: Options) -> None:
+    """`scalar` is a new array of the state that `init` will return. It tells whose they are."""
+    for heard in _LISTENERS.get():
+        heard.append((scalar, options))
+
+
+@contextlib.contextmanager
+def listening() -> Iterator[_Heard]:
+    """Gives a list of all that is announced within the block. A jitted `init` may stay silent."""
+    heard: _Heard = []
+    token = _LISTENERS.set((*_LISTENERS.get(), heard))
+    try:
+        yield heard
+    finally:
+        _LISTENERS.reset(token)

@@ -1,6 +1,7 @@
 """The part that says which leaves have a trust ratio, and owns the log of those ratios."""
 
 import hashlib
+from collections.abc import Collection
 from typing import NamedTuple
 
 import jax
@@ -8,31 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optax_lamb._backend import TreeResult
-from optax_lamb._tree import Layout, Params, Tree, checks, per_leaf
-from optax_lamb._tree.paths import name_of
-from optax_lamb._tree.per_leaf import PerLeaf
-from optax_lamb._tree.placement import sharded_like
-
-
-class TrustRatioState(NamedTuple):
-    """The last step's trust ratios. Read them with `trust_ratios`; no step depends on them.
-
-    They are not shaped like the parameters, because Flax NNX would give each scalar the sharding
-    of its parameter.
-
-    Attributes:
-        ratios: float32. A constant 1, then one entry per leaf, in the order of the leaves' names.
-        leaf_ids: uint32, two per entry of `ratios`: a hash of the leaf's name.
-        layer_ratios: float32 arrays by leaf name, for the leaves that have `layer_axes`.
-
-    >>> optax_lamb.scale_by_trust_ratio().init({"w": jnp.ones(3)}).ratios
-    Array([1., 1.], dtype=float32)
-    """
-
-    ratios: Array
-    leaf_ids: Array
-    layer_ratios: Tree
+from optax_lamb import _checks as checks
+from optax_lamb._format import TrustRatioState
+from optax_lamb._math.array_types import sharded_like
+from optax_lamb._step import TreeResult
+from optax_lamb._tree import Params, Tree, per_leaf
+from optax_lamb._tree.per_leaf import Layout, PerLeaf
 
 
 def leaf_ids(names: list[str]) -> np.ndarray:
@@ -61,7 +43,7 @@ class RatioPart(NamedTuple):
         ids = jnp.asarray(leaf_ids(_entry_names(tree)))
         return TrustRatioState(jnp.ones(len(ids), jnp.float32), ids, layer_ratios)
 
-    def read(self, tree: Params, state: Tree, decaying: frozenset[str]) -> dict[str, Layout]:
+    def read(self, tree: Params, state: Tree, decaying: Collection[str]) -> dict[str, Layout]:
         """Checks the state, and returns the layouts of the leaves that get a ratio."""
         checks.state(state, TrustRatioState)
         layouts = per_leaf.layouts(tree, self.layer_axes, self.axis_name)
@@ -79,11 +61,8 @@ class RatioPart(NamedTuple):
 
     def write(self, tree: Params, state: Tree, results: TreeResult) -> TrustRatioState:
         """Logs this step's ratios. A leaf that stepped with none logs 1, and others keep theirs."""
-        ids = state.leaf_ids
-        if any(name != name_of(path) for name, path in tree.paths.items()):
-            # A saved state may give one id to two leaves whose paths are spelled alike.
-            ids = jnp.asarray(leaf_ids(_entry_names(tree)))
-        return TrustRatioState(_flat_log(tree, state, results), ids, _layer_log(state, results))
+        ratios, layer_ratios = _flat_log(tree, state, results), _layer_log(state, results)
+        return TrustRatioState(ratios, state.leaf_ids, layer_ratios)
 
 
 def _flat_log(tree: Params, state: TrustRatioState, results: TreeResult) -> Array:

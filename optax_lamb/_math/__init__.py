@@ -1,1 +1,1 @@
-"""Formulas, rounding and random bits, on single arrays."""
+"""Single arrays: their types, shared formulas, rounding, random bits, and steering XLA."""

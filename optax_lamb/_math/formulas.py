@@ -22,7 +22,7 @@ def rescale_and_limit(grad: Array, rescale: Scalar, max_abs: Scalar | None) -> A
     if max_abs is None:
         return grad
     if jnp.iscomplexobj(grad):
-        return grad * cast_like(grad, shrink_factor(abs(grad), max_abs))
+        return grad * cast_like(grad, shrink_factor(abs(grad), jnp.real(max_abs)))
     max_abs = cast_like(grad, max_abs)
     return jnp.clip(grad, -max_abs, max_abs)
 

@@ -92,23 +92,6 @@ def subnormal_lift(x: Array, dtype: DTypeLike) -> Array | float:
     return jnp.where(abs(x) < F16_SMALLEST_NORMAL, np.float32(F16_SMALLEST_NORMAL), np.float32(0))
 
 
-def rank(magnitude: Array, least_normal: float) -> Array:
-    """A uint32 that grows by the same amount from each value of a narrow float to the next.
-
-    The bits of a float32 do that, except among the narrow float's subnormals, which lie below
-    `least_normal`. Doubling the normal values frees a binade for those, and they are shifted into
-    it. Pass 0 if the narrow float has float32's range.
-    """
-    lifted = magnitude + jnp.maximum(magnitude, least_normal) if least_normal else magnitude
-    return lifted.view(jnp.uint32)
-
-
-def from_rank(bits: Array, least_normal: float) -> Array:
-    """The inverse of `rank`."""
-    lifted = bits.view(jnp.float32)
-    return jnp.minimum(lifted - least_normal, lifted * 0.5) if least_normal else lifted
-
-
 @jax.custom_jvp
 def pass_gradient(rounded: Array, exact: Array) -> Array:
     """`rounded`, with the derivative of `exact`. A cast has that too, but bit operations do not."""

@@ -5,15 +5,16 @@ import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-from optax_lamb._engine import BufferPart, NoMasterState, Rule, Values, drive
-from optax_lamb._engine.callers import WRAP_THE_CHAIN
-from optax_lamb._engine.masters import warn_of_missing_masters
+from optax_lamb import _checks as checks
+from optax_lamb._engine import BufferPart, drive
+from optax_lamb._engine.callers import WRAP_THE_CHAIN, warn_of_missing_masters
+from optax_lamb._math.array_types import is_complex, is_half
 from optax_lamb._math.formulas import Scalar, square
 from optax_lamb._math.randomness import Key
-from optax_lamb._store import WIDE, registry
-from optax_lamb._store.buffer_codec import USE_BFLOAT16
-from optax_lamb._store.float_buffers import NearestFirstBuffer
-from optax_lamb._tree import Params, Record, Tree, checks, is_complex, is_half
+from optax_lamb._step import Record, Rule, Values
+from optax_lamb._store import WIDE
+from optax_lamb._store.buffer_codec import USE_BFLOAT16, NearestFirstBuffer
+from optax_lamb._tree import Params, Tree
 
 
 class Adam(Record):
@@ -95,11 +96,11 @@ class AdamOptions:
         """The part that stores the moments. If both dtypes are given, `moment_dtype` holds."""
         reason = " In float16 the second moment underflows."
         mu_dtype = checks.dtype("mu_dtype", mu_dtype)
-        codec = registry.buffer_codec("moment_dtype", moment_dtype, "moments", reason)
+        codec = checks.buffer_codec("moment_dtype", moment_dtype, "moments", reason)
         codec = codec or (WIDE if mu_dtype is None else NearestFirstBuffer(mu_dtype))
         codec.check_betas(self.b1, self.b2, self._grad_averaging)
         if codec.state_class is None:
-            return BufferPart(optax.ScaleByAdamState, codec, checks.key(key), seeds_from_one=True)
+            return BufferPart(optax.ScaleByAdamState, codec, checks.key(key))
 
         def refuse_complex(name: str, param: Array) -> None:
             if is_complex(param):
@@ -166,7 +167,7 @@ def scale_by_adam(
     def rule_at(count: Array) -> AdamRule:
         return AdamRule(adam.at(count), adam.nesterov_b1_at(count) if nesterov else None)
 
-    tx = drive(rule_at, NoMasterState(), moments)
+    tx = drive(rule_at, moments)
 
     def init(params: Tree) -> Tree:
         warn_of_missing_masters("scale_by_adam", Params(params))

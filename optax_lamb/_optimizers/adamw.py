@@ -4,11 +4,12 @@ import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-from optax_lamb._engine import MasterPart, Values, drive
+from optax_lamb import _checks as checks
+from optax_lamb._engine import MasterPart, drive
 from optax_lamb._math.formulas import Scalar, add_decay
 from optax_lamb._math.randomness import Key
 from optax_lamb._optimizers.adam import AdamOptions, AdamRule, without_a_rate
-from optax_lamb._tree import checks
+from optax_lamb._step import Values
 from optax_lamb._tree.per_leaf import PerLeaf
 
 
@@ -73,5 +74,5 @@ def adamw(
 
     moments = options.moments(moment_dtype, key, mu_dtype)
     masters = MasterPart(master_weights, update_dtype, key, dither)
-    tx = drive(rule_at, masters, moments, decay_mask=mask)
+    tx = drive(rule_at, moments, masters, decay_mask=mask)
     return without_a_rate(tx) if learning_rate is None else tx

@@ -4,10 +4,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from optax_lamb._engine import Rule, Values
 from optax_lamb._math.formulas import Scalar
 from optax_lamb._math.rounding import round_nearest
-from optax_lamb._tree import static
+from optax_lamb._step import Rule, Values, static
+from optax_lamb._store import MasterCodec
+from optax_lamb._store.master_codec import Move
 
 
 class Fp16MomentumRule(Rule):
@@ -33,6 +34,15 @@ class Fp16MomentumRule(Rule):
 
     def _times_momentum(self, trace: Array) -> Array:
         return _to_fp16(_to_fp16(self.momentum) * trace)
+
+
+class RoundedSteps(MasterCodec):
+    """Turns the steps of that rule, which are float16 values already, into updates."""
+
+    def update_for(self, move: Move) -> Array:
+        # After a float32 update is added, XLA may drop the rounding of the sum. So in that case the
+        # update must lead exactly to the rounded weight, as the base class's does.
+        return move.step if move.update_dtype == move.dtype else super().update_for(move)
 
 
 def require_fp16(what: str, dtype: np.dtype) -> None:

@@ -1,15 +1,18 @@
 """LAMB."""
 
+from collections.abc import Sequence
+
 import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-from optax_lamb._engine import MasterPart, RatioPart, Rule, Values, drive
+from optax_lamb import _checks as checks
+from optax_lamb._engine import MasterPart, RatioPart, drive
 from optax_lamb._math import formulas
 from optax_lamb._math.formulas import Bounds, Scalar, TrustLimits, add_decay, trust_ratio
 from optax_lamb._math.randomness import Key
 from optax_lamb._optimizers.adam import Adam, AdamOptions, without_a_rate
-from optax_lamb._tree import checks
+from optax_lamb._step import Rule, Values
 from optax_lamb._tree.per_leaf import PerLeaf
 
 
@@ -31,7 +34,8 @@ class LambRule(Rule):
     def norm_operands(self, x: Values) -> tuple[Array, Array]:
         return x.weight, self.u(x)
 
-    def ratio(self, weight_norm: Array, direction_norm: Array) -> Array:
+    def measure(self, norms: Sequence[Array]) -> Array:
+        weight_norm, direction_norm = norms
         return trust_ratio(weight_norm, direction_norm, self.limits)
 
     def step(self, x: Values, ratio: Scalar) -> Array:
@@ -151,5 +155,5 @@ def lamb(
     masters = MasterPart(master_weights, update_dtype, key, dither)
     ratios = RatioPart(layer_axes, axis_name, trust_mask, "trust_mask", always_adapt)
     moments = adam.moments(moment_dtype, key)
-    tx = drive(rule_at, masters, moments, ratios, decay_mask=mask)
+    tx = drive(rule_at, moments, masters, ratios, decay_mask=mask)
     return without_a_rate(tx) if learning_rate is None else tx

@@ -1,21 +1,23 @@
 """Momentum SGD."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+import dataclasses
 
 import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-from optax_lamb._engine import BufferPart, MasterPart, NoMasterState, Rule, Values, drive
-from optax_lamb._engine.options import CarriesOptions
+from optax_lamb import _checks as checks
+from optax_lamb._engine import BufferPart, MasterPart, drive
+from optax_lamb._engine.options import SgdOptions, announce
+from optax_lamb._format import MomentumSgdState
+from optax_lamb._math.array_types import dtype_of
 from optax_lamb._math.formulas import Scalar, add_decay
 from optax_lamb._math.randomness import Key
-from optax_lamb._optimizers.fp16_sgd import Fp16MomentumRule, require_fp16
-from optax_lamb._store import WIDE, NearestBuffers, registry
-from optax_lamb._store.no_residual import RoundedSteps
-from optax_lamb._tree import Tree, checks, dtype_of, static
+from optax_lamb._optimizers.fp16_sgd import Fp16MomentumRule, RoundedSteps, require_fp16
+from optax_lamb._step import Rule, Values, static
+from optax_lamb._store import WIDE, NearestBuffers
+from optax_lamb._tree import Params
 from optax_lamb._tree.per_leaf import PerLeaf
 
 
@@ -61,29 +63,14 @@ def momentum_rule(
     return Fp16MomentumRule(0.0, momentum, bool(nesterov))
 
 
-class _MomentumSgdFields(NamedTuple):
-    count: Array  # type: ignore[assignment]  # Hides tuple.count, as in Optax.
-    trace: Tree
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _TracePart(BufferPart):
+    options: SgdOptions
 
-
-class MomentumSgdState(_MomentumSgdFields, CarriesOptions):
-    """The state of `momentum_sgd`, inside its `MasterWeightsState`.
-
-    Attributes:
-        count: int32. The number of steps taken.
-        trace: The momentum buffer, shaped like the parameters.
-
-    >>> optax_lamb.momentum_sgd(0.1).init(jnp.ones(2, jnp.float16)).inner_state.trace
-    Array([0., 0.], dtype=float32)
-    """
-
-
-class SgdOptions(NamedTuple):
-    """What `convert_state` must know to fill a `MomentumSgdState`."""
-
-    rate_at: Callable[[Array], Scalar]  # The rate after so many steps.
-    lr_in_momentum: bool
-    is_scheduled: bool  # Whether the rate or the decay depends on the count.
+    def init(self, tree: Params) -> MomentumSgdState:
+        state = super().init(tree)
+        announce(state.count, self.options)
+        return state
 
 
 def momentum_sgd(
@@ -149,12 +136,12 @@ def momentum_sgd(
         is_scheduled=callable(learning_rate) or callable(weight_decay),
     )
     if fp32_update:
-        codec = registry.buffer_codec("momentum_dtype", momentum_dtype, "trace") or WIDE
+        codec = checks.buffer_codec("momentum_dtype", momentum_dtype, "trace") or WIDE
         if master_weights is None:  # Then the trace is rounded to nearest too, as in Caffe2.
             codec = codec.without_noise()
         masters = MasterPart(master_weights, update_dtype, key, dither)
-        trace = BufferPart(MomentumSgdState, codec, key, options=options)
-        return drive(rule_at, masters, trace, decay_mask=mask)
+        trace = _TracePart(MomentumSgdState, codec, key, options=options)
+        return drive(rule_at, trace, masters, decay_mask=mask)
 
     if master_weights is not None:
         raise ValueError("`fp32_update=False` keeps no master. Pass `master_weights=None`.")
@@ -162,11 +149,11 @@ def momentum_sgd(
     reason = " `fp32_update=False` works in float16."
     checks.dtype("momentum_dtype", momentum_dtype, ("float16",), reason)
     steps = RoundedSteps(checks.dtype("update_dtype", update_dtype, ("float16", "float32"), reason))
-    trace = BufferPart(
+    trace = _TracePart(
         MomentumSgdState,
         NearestBuffers(jnp.dtype(jnp.float16)),
         checks.key(key),
         check_leaf=lambda name, param: require_fp16(f"leaf '{name}'", dtype_of(param)),
         options=options,
     )
-    return drive(rule_at, NoMasterState(steps), trace, decay_mask=mask)
+    return drive(rule_at, trace, decay_mask=mask, codec_without_masters=steps)

@@ -1,16 +1,20 @@
 """LAMB's trust ratio, as a transform of its own."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 import optax
 from jax import Array
 
-from optax_lamb._engine import RatioPart, Rule, TrustRatioState, Values, step_leaves
-from optax_lamb._engine.driver import required_params
-from optax_lamb._engine.masters import warn_of_missing_masters
-from optax_lamb._engine.step import StoredMasters, updates_tree
+from optax_lamb import _checks as checks
+from optax_lamb._engine import RatioPart
+from optax_lamb._engine.callers import warn_of_missing_masters
+from optax_lamb._engine.driver import required_params, step_leaves, updates_tree
+from optax_lamb._engine.skipping import Skip
+from optax_lamb._format import TrustRatioState
 from optax_lamb._math.formulas import Bounds, Scalar, TrustLimits, cast_like, trust_ratio
-from optax_lamb._store import Skip
-from optax_lamb._tree import Params, Tree, checks
+from optax_lamb._step import Rule, Stages, Values
+from optax_lamb._tree import Params, Tree
 from optax_lamb._tree.per_leaf import PerLeaf
 
 
@@ -23,10 +27,9 @@ class TrustRule(Rule):
     def norm_operands(self, x: Values) -> tuple[Array, Array]:
         return x.weight, x.grad
 
-    def ratio(self, weight_norm: Array, direction_norm: Array) -> Array:
-        floor = cast_like(weight_norm, self.min_norm)
-        norms = jnp.maximum(weight_norm, floor), jnp.maximum(direction_norm, floor)
-        return trust_ratio(*norms, self.limits)
+    def measure(self, norms: Sequence[Array]) -> Array:
+        weight_norm, update_norm = (jnp.maximum(x, cast_like(x, self.min_norm)) for x in norms)
+        return trust_ratio(weight_norm, update_norm, self.limits)
 
     def step(self, x: Values, ratio: Scalar) -> Array:
         return x.grad * ratio
@@ -65,7 +68,7 @@ def scale_by_trust_ratio(
     checks.non_negative("eps", eps)
     limits = checks.trust_limits(weight_norm_bounds, ratio_bounds)
     rule = TrustRule(limits._replace(coefficient=coefficient, eps=eps), min_norm)
-    ratios, no_masters = RatioPart(layer_axes, axis_name, mask), StoredMasters(None, {})
+    ratios = RatioPart(layer_axes, axis_name, mask)
 
     def init(params: Tree) -> TrustRatioState:
         tree = Params(params)
@@ -74,8 +77,8 @@ def scale_by_trust_ratio(
 
     def update(updates: Tree, state: Tree, params: Tree = None, **_: object) -> tuple[Tree, Tree]:
         tree = required_params(params, updates)
-        grads, layouts = tree.gradients(updates), ratios.read(tree, state, decaying=frozenset())
-        results = step_leaves(rule, tree, grads, Skip(None), no_masters, layouts=layouts)
+        grads, layouts = tree.gradients(updates), ratios.read(tree, state, decaying=())
+        results = step_leaves(Stages(rule), tree, grads, Skip(None), layouts=layouts)
         return updates_tree(tree, results, updates, None), ratios.write(tree, state, results)
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -9,22 +9,22 @@ import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-from optax_lamb._engine import MasterWeightsState, TrustRatioState
+from optax_lamb import _checks as checks
+from optax_lamb._engine.options import Options, ScaleBounds, listening
+from optax_lamb._format import MasterWeightsState, MomentumSgdState, TrustRatioState
+from optax_lamb._math.array_types import dtype_of, is_half, on_device, placed_like
 from optax_lamb._math.rounding import narrow, widen
-from optax_lamb._optimizers.sgd import MomentumSgdState
 from optax_lamb._state import settings
 from optax_lamb._state.entries import Entry, describe, describe_moments_apart, find_parts
-from optax_lamb._state.loss_scale import ScaleBounds
-from optax_lamb._state.masters import StoredWeight, half_weights, moved_along, store_weight
 from optax_lamb._state.matching import WRONG_TX, match
 from optax_lamb._state.readers import logged_ratios
 from optax_lamb._state.recoding import recode
 from optax_lamb._state.roles import INJECTED, Role
 from optax_lamb._state.sgd_trace import adopt_optax_traces, factor_for_trace
+from optax_lamb._state.weights import StoredWeight, half_weights, moved_along, store_weight
 from optax_lamb._store import MasterCodec
-from optax_lamb._tree import Params, Path, Tree, boxes, checks, dtype_of, empty_variables, is_half
+from optax_lamb._tree import Params, Path, Tree, boxes
 from optax_lamb._tree.paths import name_of, with_paths
-from optax_lamb._tree.placement import on_device, placed_like
 
 
 def convert_state(
@@ -73,6 +73,7 @@ class _Conversion:
     Attributes:
         old: The entries of the old state.
         new: The entries of the new state, with shapes in place of values.
+        options: Those that the new optimizer announces, by the place of their part.
         pairs: For the index of a new entry, that of the old one which fills it.
         arrays: The arrays of the new state so far, by their index in `new`.
     """
@@ -89,6 +90,7 @@ class _Conversion:
                 stacklevel=3,
             )
         floats = {name: on_device(x) for name, x in self.tree.floats.items()}
+        self.options: dict[Path, Options] = {}
         self.target, self.new = self._describe_new_state(floats)
         old = describe_moments_apart(state, params)
         self.old, self.optax_traces = adopt_optax_traces(old, self.new, state)
@@ -115,20 +117,21 @@ class _Conversion:
         for at, entry in enumerate(self.new):
             if entry.holds_both_moments and entry.field == "nu":
                 continue  # It has gone into one array with `mu`.
+            options = self.options.get(entry.part)
             if at in self.pairs:
                 array = self._converted(at)
                 if entry.role is Role.SETTING:
                     settings.warn_if_overruled(entry, array, self.arrays[at], self.new)
                 self.arrays[at] = array
             elif entry.role is Role.COUNT:
-                settings.warn_if_schedule_restarts(entry)
+                settings.warn_if_schedule_restarts(entry, options)
 
             if entry.role is Role.COPY and entry.path in weights:
                 self._move_copy(at, weights[entry.path])
             elif (entry.kind, entry.field) == (TrustRatioState, "leaf_ids"):
                 self._carry_logged_ratios(at)
-            elif isinstance(entry.options, ScaleBounds) and entry.field == "scale":
-                self.arrays[at] = settings.loss_scale_within(entry.options, self.arrays[at])
+            elif isinstance(options, ScaleBounds) and entry.field == "scale":
+                self.arrays[at] = settings.loss_scale_within(options, self.arrays[at])
 
     def result(self, weights: dict[Path, StoredWeight]) -> tuple[Tree, Tree]:
         params = [
@@ -145,17 +148,17 @@ class _Conversion:
         return self.tx.init(self.tree.unflatten(self.tree.leaves | floats))
 
     def _describe_new_state(self, floats: dict[str, Array]) -> tuple[Tree, list[Entry]]:
-        """The new state as shapes, and its entries, with the options that their parts carry."""
-        options: dict[Path, object] = {}
+        """The new state as shapes, and its entries. It also fills in `options`."""
 
         def init(floats: dict[str, Array]) -> Tree:
-            state = self._init(floats)  # It loses its options when it leaves the trace.
-            options.update((x.part, x.options) for x in describe(state, self.params))
+            with listening() as heard:
+                state = self._init(floats)
+            parts = {id(x.value): x.part for x in describe(state, self.params)}
+            self.options.update((parts[id(x)], options) for x, options in heard if id(x) in parts)
             return state
 
         target = jax.eval_shape(init, floats)
-        entries = describe_moments_apart(target, self.params)
-        return target, [x._replace(options=options[x.part]) for x in entries]
+        return target, describe_moments_apart(target, self.params)
 
     def _arrays_from_init(self, floats: dict[str, Array]) -> dict[int, Array]:
         """Those that the old state cannot fill, and the settings, which are only compared."""
@@ -214,7 +217,8 @@ class _Conversion:
         if source.place not in self.optax_traces:
             return recode([source], entry)
         count = on_device(self.arrays[self._index_of(entry.part, "count")])
-        factor = factor_for_trace(entry, count, bool(find_parts(self.target, INJECTED)))
+        is_injected = bool(find_parts(self.target, INJECTED))
+        factor = factor_for_trace(entry, self.options.get(entry.part), count, is_injected)
         return recode([source], entry, factor)
 
     def _index_of(self, part: Path, field: str) -> int:
@@ -252,5 +256,4 @@ def _boxed_like(state: Tree, old: Tree) -> Tree:
         return state
     from flax.nnx.training.optimizer import to_opt_state
 
-    fit = empty_variables.without_sharding_if_empty
-    return to_opt_state(jax.tree.map(fit, state, is_leaf=boxes.is_variable))
+    return to_opt_state(state)

@@ -12,13 +12,12 @@ import jax
 import numpy as np
 import optax
 
-from optax_lamb._engine import MasterWeightsState
-from optax_lamb._engine.options import CarriesOptions
-from optax_lamb._state.codecs import MOMENTS, buffer_codec_of, buffer_fields, master_codec_of
+from optax_lamb._format import MasterWeightsState
+from optax_lamb._math.array_types import dtype_of, is_array
 from optax_lamb._state.roles import INNER_FIELDS, Role, is_optax, role_of
 from optax_lamb._store import BufferCodec, MasterCodec
-from optax_lamb._tree import Path, Tree, boxes, dtype_of
-from optax_lamb._tree.dtypes import is_array
+from optax_lamb._store.registry import MOMENTS, buffer_codec_of, buffer_fields, master_codec_of
+from optax_lamb._tree import Path, Tree, boxes
 from optax_lamb._tree.paths import is_absent, name_of, with_paths
 
 WRONG_PARAMS = "Pass the parameters that this state was made for."
@@ -36,7 +35,6 @@ class Entry(NamedTuple):
     part: Path = ()  # The whole way to its part. An array that lies in none is a part of its own.
     role: Role = Role.LEARNED
     codec: MasterCodec | BufferCodec | None = None  # None if the array is just what it seems.
-    options: object = None  # Those that its part carries, if it comes straight from `init`.
 
     @property
     def name(self) -> tuple[type | None, str, Path]:
@@ -76,13 +74,12 @@ def describe(state: Tree, params: Tree) -> list[Entry]:
             place = at.place + path
             if is_part(x):
                 groups = at.groups + tuple(key for key in path if not key.isdigit())
-                options = x.options if isinstance(x, CarriesOptions) else None
                 for field, child in _fields(x):
                     if field in INNER_FIELDS:
                         below = Entry(groups=groups, part=(*place, field))
                     else:
                         role = role_of(type(x), field)
-                        below = Entry(None, type(x), field, (), groups, place, role, None, options)
+                        below = Entry(None, type(x), field, (), groups, place, role)
                     yield from walk(child, below)
             elif not is_absent(x):
                 yield at._replace(value=x, path=path, part=at.part if at.kind else place)
@@ -130,16 +127,13 @@ def describe_by_field(state: Tree, params: Tree) -> list[Entry]:
 
 
 def describe_residuals(state: Tree) -> list[Entry]:
-    """The entries of the residuals alone, by the paths of the parameters that they were made for.
-
-    It passes over the empty arrays that `nnx.eval_shape` shows in place of None.
-    """
+    """The entries of the residuals alone, with the paths of their parameters."""
     blank = Entry(kind=MasterWeightsState, field="residual", role=Role.RESIDUAL)
     return [
         blank._replace(value=x, path=path, codec=master_codec_of(dtype_of(x)))
         for part in find_parts(state, MasterWeightsState)
         for path, x in with_paths(part.residual)
-        if not is_absent(x) and x.size
+        if not is_absent(x)
     ]
 
 

@@ -11,12 +11,11 @@ import numpy as np
 import optax
 from jax import Array
 
-from optax_lamb._engine import TrustRatioState
-from optax_lamb._optimizers.sgd import MomentumSgdState
+from optax_lamb._format import MomentumSgdState, TrustRatioState
+from optax_lamb._math.array_types import dtype_or_none, is_complex, is_traced, is_trainable
 from optax_lamb._state.entries import Entry
 from optax_lamb._state.roles import Role, can_join_late, is_optax
-from optax_lamb._tree import Path, is_complex, is_trainable
-from optax_lamb._tree.dtypes import dtype_or_none, is_traced
+from optax_lamb._tree import Path
 
 WRONG_TX = "Give `tx` the same parts and leaves as the old optimizer, or start afresh with `init`."
 Pairs = dict[int, int]  # For the index of a new entry, the index of the old one that fills it.
@@ -115,9 +114,8 @@ def _counts_for_new_parts(old: list[Entry], new: list[Entry], pairs: Pairs) -> P
         if at in pairs:
             source_parts[entry.part].add(old[pairs[at]].part)
         elif entry.role is Role.LEARNED and is_trainable(entry.value):
-            new_averages.add(
-                entry.part
-            )  # Its count corrects its bias, so that must be its own age.
+            # The count of a new average corrects its bias, so it must start at 0 with the average.
+            new_averages.add(entry.part)
     old_counts = [i for i, entry in enumerate(old) if entry.role is Role.COUNT]
     found: Pairs = {}
     for at, entry in enumerate(new):

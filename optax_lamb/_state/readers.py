@@ -6,13 +6,11 @@ import optax
 from jax import Array
 
 from optax_lamb._engine.callers import SCALE_OUTSIDE
-from optax_lamb._engine.masters import MasterWeightsState
-from optax_lamb._engine.ratios import TrustRatioState, leaf_ids
-from optax_lamb._optimizers.sgd import MomentumSgdState
+from optax_lamb._engine.ratios import leaf_ids
+from optax_lamb._format import LossScaleState, MasterWeightsState, MomentumSgdState, TrustRatioState
+from optax_lamb._math.array_types import is_traced
 from optax_lamb._state.entries import WRONG_PARAMS, find_parts, require_parts
-from optax_lamb._state.loss_scale import LossScaleState
 from optax_lamb._tree import Params, Tree
-from optax_lamb._tree.dtypes import is_traced
 
 
 def trust_ratios(state: Tree, params: Tree) -> Tree:

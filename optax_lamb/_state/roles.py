@@ -7,8 +7,7 @@ import enum
 
 import optax
 
-from optax_lamb._engine import MasterWeightsState, TrustRatioState
-from optax_lamb._state.loss_scale import LossScaleState
+from optax_lamb._format import LossScaleState, MasterWeightsState, TrustRatioState
 
 
 class Role(enum.Enum):
@@ -46,11 +45,6 @@ _OPTAX_LATECOMERS = {
     "ScheduleFreeState",
 }
 _OPTAX_SCHEDULES = {"ScaleByScheduleState", "WeightDecaySchedule", "WrappedScheduleState"}
-# The classes whose moments no rounding may touch, even one without bias, and why.
-_OPTAX_EXACT = dict.fromkeys(
-    ["ScaleByRStdDevState", "ScaleByRStdDevWithCountState"],
-    "centred RMSProp takes the root of `nu - mu**2`, which rounding can make negative",
-)
 
 
 def role_of(kind: type | None, field: str) -> Role:
@@ -65,37 +59,18 @@ def role_of(kind: type | None, field: str) -> Role:
     return Role.LEARNED if role is Role.COUNT and can_join_late(kind) else role
 
 
-def needs_all_bits(kind: type | None) -> str | None:
-    """Why the moments of a part of this class must not be narrowed, if we know of a reason."""
-    return _OPTAX_EXACT.get(_optax_name(kind) or "")
-
-
-def stays_wide(kind: type | None, field: str) -> bool:
-    """Whether this field only has the name of a moment, and narrowing must pass over it.
-
-    SM3's `mu` holds a sum for each row and column, which is too little to save memory on. Each step
-    takes minima and maxima among them, and those would turn rounding noise into a bias.
-    """
-    return (_optax_name(kind), field) == ("ScaleBySM3State", "mu")
-
-
-def works_transposed(kind: type | None) -> bool:
-    """Whether the optimizer of this class computes the steps of some matrices transposed."""
-    return _optax_name(kind) == "MuonState"
-
-
 def can_join_late(kind: type | None) -> bool:
     """Whether a part of this class is right to start from `init` in the middle of a run."""
-    return kind is LossScaleState or _optax_name(kind) in _OPTAX_LATECOMERS
+    return kind is LossScaleState or optax_name(kind) in _OPTAX_LATECOMERS
 
 
 def is_schedule(kind: type | None) -> bool:
-    return _optax_name(kind) in _OPTAX_SCHEDULES
+    return optax_name(kind) in _OPTAX_SCHEDULES
 
 
 def is_optax(kind: type | None) -> bool:
     return kind is not None and kind.__module__.startswith("optax.")
 
 
-def _optax_name(kind: type | None) -> str | None:
+def optax_name(kind: type | None) -> str | None:
     return kind.__name__ if kind and is_optax(kind) else None

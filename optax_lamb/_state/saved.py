@@ -3,14 +3,15 @@
 A checkpoint's metadata has no classes, so the parts of a state are known here by their fields.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_lamb._state.codecs import buffer_codec_of, buffer_fields
 from optax_lamb._store import registry
+from optax_lamb._store.registry import buffer_codec_of, buffer_fields
 from optax_lamb._tree import Path, Tree
 from optax_lamb._tree.paths import is_absent, name_of, with_paths
 
@@ -25,7 +26,8 @@ def check_saved_state(saved: Tree, target: Tree) -> None:
 
     Args:
         saved: A tree of things with a shape and a dtype. With Orbax, it is
-            `checkpointer.metadata(path).item_metadata` or `manager.item_metadata(step)`.
+            `checkpointer.metadata(path).item_metadata` or `manager.item_metadata(step)`. That
+            manager needs `item_handlers`. Of a `Composite`, pass one item.
         target: What will be restored into, as arrays or shapes. Leaves are matched by their paths,
             so it may hold the parameters and anything else that was saved with the state.
 
@@ -61,17 +63,24 @@ def check_saved_state(saved: Tree, target: Tree) -> None:
 
 
 def _leaves(tree: Tree, argument: str) -> _Leaves:
-    """The leaves by path, without the empty arrays that `nnx.eval_shape` shows in place of None."""
+    """The leaves by path. `argument` names the tree for the error."""
+    if isinstance(tree, Mapping) and jax.tree_util.all_leaves([tree]):
+        raise TypeError(
+            f"`{argument}` is a {type(tree).__name__} of the items {list(tree)}. Check one item at "
+            "a time: `check_saved_state(manager.item_metadata(step)[name], target_of_that_item)`."
+        )
     leaves = {}
     for path, x in with_paths(tree):
         while path[-1:] == ("value",):  # A checkpoint has a key for the content of a Flax box.
             path = path[:-1]
-        if not is_absent(x) and 0 not in (_shape(x) or ()):
+        if not is_absent(x):
             leaves[path] = x
     if all(_shape(x) is None for x in leaves.values()):
         raise TypeError(
             f"`{argument}` holds nothing with a shape and a dtype; got a {type(tree).__name__}. "
-            "With Orbax, pass `checkpointer.metadata(path).item_metadata, target`."
+            "With Orbax, pass `checkpointer.metadata(path).item_metadata, target`. A new "
+            "`CheckpointManager` reads no metadata unless it is made with "
+            "`item_handlers=ocp.StandardCheckpointHandler()`, or a dictionary of those by item."
         )
     return leaves
 

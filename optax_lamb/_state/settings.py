@@ -6,12 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optax_lamb._optimizers.sgd import SgdOptions
+from optax_lamb._engine.options import Options, ScaleBounds, SgdOptions
+from optax_lamb._math.array_types import is_traced, on_device, placed_like
 from optax_lamb._state.entries import Entry
-from optax_lamb._state.loss_scale import ScaleBounds
 from optax_lamb._state.roles import is_schedule
-from optax_lamb._tree.dtypes import is_traced
-from optax_lamb._tree.placement import on_device, placed_like
 
 _CALLER = 4  # The `stacklevel` of the code that called `convert_state`.
 
@@ -31,9 +29,9 @@ def warn_if_overruled(setting: Entry, kept: Array, wanted: Array, entries: list[
     )
 
 
-def warn_if_schedule_restarts(count: Entry) -> None:
+def warn_if_schedule_restarts(count: Entry, options: Options | None) -> None:
     """For a count that the old state cannot fill."""
-    is_scheduled_sgd = isinstance(count.options, SgdOptions) and count.options.is_scheduled
+    is_scheduled_sgd = isinstance(options, SgdOptions) and options.is_scheduled
     if is_scheduled_sgd or is_schedule(count.kind):
         warnings.warn(
             f"The old state does not count its steps, so {count} starts its schedule at 0. "

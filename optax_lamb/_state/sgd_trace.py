@@ -3,8 +3,9 @@
 import optax
 from jax import Array
 
+from optax_lamb._engine.options import Options, SgdOptions
+from optax_lamb._format import MomentumSgdState
 from optax_lamb._math.formulas import Scalar
-from optax_lamb._optimizers.sgd import MomentumSgdState, SgdOptions
 from optax_lamb._state.entries import Entry
 from optax_lamb._tree import Path, Tree
 from optax_lamb._tree.paths import with_paths
@@ -28,24 +29,25 @@ def adopt_optax_traces(
     return [x._replace(kind=MomentumSgdState) if x.place in adopted else x for x in old], adopted
 
 
-def factor_for_trace(trace: Entry, count: Array, has_injected_options: bool) -> Scalar | None:
+def factor_for_trace(
+    trace: Entry, options: Options | None, count: Array, has_injected_options: bool
+) -> Scalar | None:
     """What to multiply the trace of `optax.sgd` by, which leaves the rate out, to fill `trace`.
 
     With the rate of the next step in it, both optimizers agree on that step.
     """
-    if not isinstance(trace.options, SgdOptions):
+    if not isinstance(options, SgdOptions):
         raise ValueError(
-            f"Cannot tell the rate for {trace}. Pass a `tx` whose `init` is not jitted, and does "
-            "not rebuild the state of `momentum_sgd`."
+            f"Cannot tell the rate for {trace}. Pass a `tx` whose `init` is not jitted."
         )
-    if not trace.options.lr_in_momentum:
+    if not options.lr_in_momentum:
         return None
     if has_injected_options:
         raise ValueError(
             "An injected rate cannot be put into the trace of `optax.sgd`. Give `momentum_sgd` "
             "`lr_in_momentum=False`, which is Optax's rule."
         )
-    return trace.options.rate_at(count)
+    return options.rate_at(count)
 
 
 def _is_sgd(state: Tree) -> bool:

@@ -1,16 +1,21 @@
-"""What all ways to store *buffers* have in common. Buffers are Adam's moments and SGD's trace."""
+"""The base of all ways to store *buffers*, and the ways that keep each as an array of floats.
+
+Buffers are Adam's moments and SGD's trace.
+"""
 
 import dataclasses
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from optax_lamb._math.array_types import dtype_of, is_complex
 from optax_lamb._math.formulas import Scalar
+from optax_lamb._math.fusion import cast_buffer
 from optax_lamb._math.randomness import Dice
-from optax_lamb._math.rounding import HALF_DTYPES, narrow, wide_dtype
-from optax_lamb._tree import dtype_of, is_complex
+from optax_lamb._math.rounding import HALF_DTYPES, narrow, round_with_noise, wide_dtype
 
 Arrays = tuple[Array, ...]
 USE_BFLOAT16 = "Use `moment_dtype=jnp.bfloat16`, which takes 2 bytes more."
@@ -31,7 +36,7 @@ class BufferCodec:
     serves: ClassVar[tuple[str, ...]] = ("moments", "trace")
     is_random: ClassVar[bool] = False  # Whether `encode` needs dice.
     steps_per_seed: ClassVar[int] = 1  # More than 1 for `Dice.roll_pair`.
-    decodes_slowly: ClassVar[bool] = False  # See `Task.decodes_buffers_slowly`.
+    decodes_slowly: ClassVar[bool] = False  # In so many operations that XLA is loath to fuse them.
 
     def decode(self, stored: Arrays, for_norm: bool = False) -> Arrays:
         """The buffers, in any floating-point dtype. `for_norm` is true in LAMB's first pass."""
@@ -54,7 +59,7 @@ class BufferCodec:
         return WIDE if is_complex(param) else self
 
     def without_noise(self) -> "BufferCodec":
-        """Its twin that rounds to nearest, if it has one."""
+        """The codec with the same arrays that rounds to nearest, or this one if there is none."""
         return self
 
     def limit_gradient(self, grad: Array) -> Array:
@@ -85,3 +90,44 @@ class NearestBuffers(BufferCodec):
 
 
 WIDE = NearestBuffers()  # The default, which loses nothing.
+
+
+class Float32Buffers(BufferCodec):
+    """It differs from the default only for float64 parameters."""
+
+    option = "float32"
+    stored_dtype = np.dtype(np.float32)
+
+
+class _StochasticBuffers(BufferCodec):
+    """Rounds to 16 bits at random. Rounded to nearest, a slowly moving average would stall."""
+
+    is_random = True
+
+    def encode(self, values: Arrays, dice: Sequence[Dice]) -> Arrays:
+        def rounded(x: Array, own_dice: Dice) -> Array:
+            x = round_with_noise(x.astype(jnp.float32), self.stored_dtype, own_dice.roll(x.shape))
+            return cast_buffer(x, self.stored_dtype)
+
+        return tuple(map(rounded, values, dice))
+
+    def without_noise(self) -> BufferCodec:
+        return NearestBuffers(self.stored_dtype)
+
+
+class Bfloat16Buffers(_StochasticBuffers):
+    option = "bfloat16"
+    stored_dtype = np.dtype(jnp.bfloat16)
+
+
+class Float16Buffers(_StochasticBuffers):
+    option = "float16"
+    stored_dtype = np.dtype(jnp.float16)
+    serves = ("trace",)  # Adam's second moment would underflow.
+
+
+class NearestFirstBuffer(NearestBuffers):
+    """Narrows only the first buffer, as Optax's `mu_dtype` does."""
+
+    def dtype_for(self, param: Array, index: int) -> np.dtype:
+        return WIDE.dtype_for(param, index) if index else super().dtype_for(param, index)

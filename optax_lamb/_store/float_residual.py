@@ -17,12 +17,10 @@ from jax import Array
 from optax_lamb._math.randomness import position_bits
 from optax_lamb._math.rounding import F16_SMALLEST, extra_bits, pass_gradient, round_with_noise
 from optax_lamb._store.master_codec import MasterCodec, Move, away_from_zero
-from optax_lamb._store.registry import register
 
 _SEAL_BITS = 5  # They seldom cost anything: a miss rarely fills more than 19 of float32's 24 bits.
 
 
-@register
 class FloatResidual(MasterCodec):
     option = "float32"
     residual_dtype = np.dtype(np.float32)

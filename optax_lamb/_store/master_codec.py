@@ -25,10 +25,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optax_lamb._backend.fusion import cast_update, round_quickly, widen_exactly
-from optax_lamb._math.rounding import F16_SMALLEST, pass_gradient, with_sign
-from optax_lamb._store.skipping import NO_STEP, old_if_skipped
-from optax_lamb._tree.placement import sharded_like
+from optax_lamb._math.array_types import sharded_like
+from optax_lamb._math.fusion import round_quickly, widen_exactly
+from optax_lamb._math.randomness import random_bits
+from optax_lamb._math.rounding import F16_SMALLEST, pass_gradient, round_with_noise, with_sign
+
+NO_STEP = -0.0  # Adding it keeps every bit of a parameter. Adding 0.0 would turn -0.0 into 0.0.
 
 
 class Move(NamedTuple):
@@ -59,17 +61,17 @@ class MasterCodec:
     update_dtype: np.dtype | None = None  # None is the parameter's own.
     dithers: bool = False
 
-    option: ClassVar[str | None]  # The value of `master_weights` that asks for it.
+    option: ClassVar[str | None] = None  # The value of `master_weights` that asks for it.
     residual_dtype: ClassVar[np.dtype | None] = None
     is_random: ClassVar[bool] = False  # Whether a step needs a seed.
-    dithers_at_start: ClassVar[bool] = True  # By `start`. If not, `update_for` must see to it.
+    dithers_at_start: ClassVar[bool] = True  # True dithers in `start`; False in `update_for`.
 
     @property
     def residual_can_hold_master(self) -> bool:
         """Whether a CPU can decode the master into the residual's own memory during a step.
 
-        That needs no scratch, and keeps the first pass short enough to vectorise. But nothing may
-        then read the old residual later in the step, not even to keep it on a skipped one. So on a
+        The master then needs no scratch, and the first pass is short enough to vectorise. But the
+        old residual is gone for the rest of the step, and a skipped step must keep it. So on a
         skipped step `decode` returns the residual in place of the master, and `encode` writes that
         back.
         """
@@ -102,7 +104,7 @@ class MasterCodec:
         master = self.round_master(master + old_if_skipped(skip, NO_STEP, step), dtype, seed)
         wide, step = (sharded_like(x, master) for x in (widen_exactly(param), step))
         update = self.update_for(Move(wide, step, master, dtype, update_dtype, seed))
-        update = cast_update(old_if_skipped(skip, NO_STEP, update), update_dtype)
+        update = old_if_skipped(skip, NO_STEP, update).astype(update_dtype)
         update = sharded_like(update, param)
         if residual is None:
             return update, None
@@ -147,6 +149,29 @@ class MasterCodec:
 
     def update_for(self, move: Move) -> Array:
         return move.update_to(self.nearest_param(move.master, move.dtype))
+
+
+class StochasticWeights(MasterCodec):
+    """Rounds each new weight up or down at random, so that it is right in expectation."""
+
+    option = "stochastic"
+    is_random = True
+
+    def update_for(self, move: Move) -> Array:
+        # Where the step nearly cancels the weight, the gaps around the result are much finer than
+        # a 16-bit update can resolve. There we round the step and not the result. That has no bias
+        # either, because adding such a step is exact.
+        assert move.seed is not None
+        cancels = abs(move.master) <= jnp.minimum(abs(move.param), abs(move.step))
+        cancels &= move.update_dtype == move.dtype
+        noise = random_bits(move.seed, move.param.shape)
+        rounded = round_with_noise(jnp.where(cancels, move.step, move.master), move.dtype, noise)
+        return jnp.where(cancels, rounded, move.update_to(rounded))
+
+
+def old_if_skipped(skip: Array | None, old: Array | float, new: Array) -> Array:
+    """`skip` is true on a step that loss scaling skips, or None where no step is ever skipped."""
+    return new if skip is None else jnp.where(skip, old, new)
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)

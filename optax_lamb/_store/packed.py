@@ -23,17 +23,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from optax_lamb._backend.fusion import by_platform
+from optax_lamb._format import Packed2AdamState
+from optax_lamb._math.array_types import is_traced
 from optax_lamb._math.formulas import Scalar
+from optax_lamb._math.fusion import by_platform
 from optax_lamb._math.randomness import Dice
 from optax_lamb._math.rounding import NEAREST, Noise, narrow, with_sign
 from optax_lamb._store.buffer_codec import USE_BFLOAT16, Arrays, BufferCodec
-from optax_lamb._store.registry import register
-from optax_lamb._tree import Tree
-from optax_lamb._tree.dtypes import is_traced
 
 
-class _SmallFloat(NamedTuple):
+class SmallFloat(NamedTuple):
     """A run of consecutive floats that have a short mantissa, numbered from 0."""
 
     least: float  # The value of code 0.
@@ -56,8 +55,8 @@ class _SmallFloat(NamedTuple):
         return np.float32(self.least).view(np.uint32)
 
 
-_SCALE = _SmallFloat(2.0**-43, 3)  # It is never zero, so that `mu` can always be kept as a ratio.
-_RATIO = _SmallFloat(1.5 * 2.0**-13, 2)
+_SCALE = SmallFloat(2.0**-43, 3)  # It is never zero, so that `mu` can always be kept as a ratio.
+_RATIO = SmallFloat(1.5 * 2.0**-13, 2)
 _SCALE_BITS, _NAN_SCALE_CODE, _LAST_RATIO_CODE = 9, 511, 63
 _LARGEST_SCALE = 1.75 * 2.0**20  # The value of code 510.
 _LARGEST_RATIO = 10  # The value of the last code, with `_RATIO.least` in it.
@@ -66,22 +65,6 @@ _FLOOR = np.float32(2.0**-18)  # An eighth of the least ratio, so it adds nothin
 _LARGEST_B1 = 0.99  # Beyond this, `mu` gathers the noise of too many roundings to steer LAMB.
 
 
-class Packed2AdamState(NamedTuple):
-    """Takes the place of `optax.ScaleByAdamState` with `moment_dtype="packed2"`.
-
-    Attributes:
-        count: int32. The number of steps taken.
-        packed2: int16, shaped like the parameters. `convert_state` turns it into `mu` and `nu`.
-
-    >>> optax_lamb.scale_by_adam(moment_dtype="packed2").init(jnp.ones(2))
-    Packed2AdamState(count=Array(0, dtype=int32), packed2=Array([0, 0], dtype=int16))
-    """
-
-    count: Array  # type: ignore[assignment]  # Hides tuple.count, as in Optax.
-    packed2: Tree
-
-
-@register
 class Packed2Moments(BufferCodec):
     """Rounds the ratio and the scale at random.
 
@@ -101,7 +84,7 @@ class Packed2Moments(BufferCodec):
 
     def decode(self, stored: Arrays, for_norm: bool = False) -> Arrays:
         word = stored[0].astype(jnp.int32)  # Its sign moves up to where a float32 has one.
-        ratio_code, scale = _ratio_code_and_scale(word)
+        ratio_code, scale = ratio_code_and_scale(word)
         ratio = _RATIO.value_of(ratio_code) - _RATIO.least
         if for_norm:
             # LAMB's step has a fixed norm. If nearly all ratios had rounded to zero, the last few
@@ -194,8 +177,8 @@ def _pack(mu: Array, ratio: Array, scale: Array, ratio_noise: Noise, scale_noise
     return upper.astype(jnp.int16) | scale_code.astype(jnp.int16)
 
 
-def _ratio_code_and_scale(word: Array) -> tuple[Array, Array]:
-    """From the lower half of an int32."""
+def ratio_code_and_scale(word: Array) -> tuple[Array, Array]:
+    """Reads them from a word that has been widened to an int32."""
     bits = word.view(jnp.uint32)
     scale = _SCALE.value_of(bits & (2**_SCALE_BITS - 1))
     return bits >> _SCALE_BITS & _LAST_RATIO_CODE, jnp.where(scale > _LARGEST_SCALE, jnp.nan, scale)
@@ -210,41 +193,3 @@ def _without_derivative(x: Array) -> Array:
 @_without_derivative.defjvp
 def _refuse_derivative(*_: object) -> NoReturn:
     raise TypeError(f"Packed moments are integers, and have no derivative. {USE_BFLOAT16}")
-
-
-class PackedAdamState(NamedTuple):
-    """The moments of a saved run with `moment_dtype="packed"`, which can no longer take a step.
-
-    Attributes:
-        count: int32. The number of steps taken.
-        moments: uint16, shaped like the parameters. `convert_state` carries it over to any other.
-
-    >>> optax_lamb.scale_by_adam(moment_dtype="packed").init(jnp.ones(2))
-    PackedAdamState(count=Array(0, dtype=int32), moments=Array([0, 0], dtype=uint16))
-    """
-
-    count: Array  # type: ignore[assignment]  # Hides tuple.count, as in Optax.
-    moments: Tree
-
-
-@register
-class SavedPackedMoments(BufferCodec):
-    """Only opens saved states. Their ratio has 3 bits of exponent and 3 of mantissa."""
-
-    option = "packed"
-    stored_dtype = np.dtype(np.uint16)
-    state_class = PackedAdamState
-    serves = ("moments",)
-
-    def decode(self, stored: Arrays, for_norm: bool = False) -> Arrays:
-        word = stored[0].view(jnp.int16).astype(jnp.int32)
-        code, scale = _ratio_code_and_scale(word)
-        ratio = jnp.where(code < 8, code / np.float32(128), _SmallFloat(2.0**-5, 3).value_of(code))
-        return with_sign(ratio * scale, word), scale * scale
-
-    def store(self, values: Arrays) -> Arrays:
-        raise ValueError(
-            '`moment_dtype="packed"` only opens saved states. Restore the run into this '
-            "optimizer's `init`, and go on with `params, state = optax_lamb.convert_state(state, "
-            'params, tx)`, where `tx` has `moment_dtype="packed2"`.'
-        )

@@ -1,70 +1,77 @@
-"""Every codec that users can ask for, by the value of the option that asks for it.
+"""Every codec that users can ask for, and which of them wrote an array of a state.
 
-The options' checks, the errors and the description of a state all look codecs up here.
+A state does not name its codecs, but its fields and dtypes tell. So no two codecs may keep the same
+dtype in the same field.
 """
 
-from collections.abc import Sequence
-from typing import TypeVar
+from typing import NamedTuple
 
 import numpy as np
+import optax
 
-from optax_lamb._store.buffer_codec import BufferCodec
-from optax_lamb._store.master_codec import MasterCodec
-from optax_lamb._tree import checks
+from optax_lamb._format import MomentumSgdState
+from optax_lamb._store.buffer_codec import (
+    Bfloat16Buffers,
+    BufferCodec,
+    Float16Buffers,
+    Float32Buffers,
+)
+from optax_lamb._store.float_residual import FloatResidual
+from optax_lamb._store.integer_residuals import ByteResidual, SplitResidual
+from optax_lamb._store.master_codec import MasterCodec, StochasticWeights
+from optax_lamb._store.packed import Packed2Moments
+from optax_lamb._store.released import SavedPackedMoments
 
-MASTER_CODECS: dict[str | None, type[MasterCodec]] = {}  # By `master_weights` or `storage`.
-BUFFER_CODECS: dict[str, BufferCodec] = {}  # By `moment_dtype` or `momentum_dtype`.
-_Class = TypeVar("_Class", bound=type[MasterCodec] | type[BufferCodec])
-
-
-def register(codec: _Class) -> _Class:
-    """A class decorator that offers a codec to users under its `option`.
-
-    A state does not name its codecs. So one whose arrays would look like another's is refused.
-    """
-    twins: Sequence[str | None] = ()
-    if issubclass(codec, MasterCodec):
-        if codec.residual_dtype is not None:
-            twins = storages_with(codec.residual_dtype)
-        if not twins:
-            MASTER_CODECS[codec.option] = codec
-    elif issubclass(codec, BufferCodec):
-        mark = codec.state_class, codec.stored_dtype
-        twins = [k for k, x in BUFFER_CODECS.items() if (x.state_class, x.stored_dtype) == mark]
-        if not twins:
-            BUFFER_CODECS[codec.option] = codec()
-    if twins:
-        raise TypeError(f"A state could not tell {codec.__name__} from {twins[0]!r}.")
-    return codec
+# By the value of `master_weights` or `storage`.
+MASTER_CODECS: dict[str | None, type[MasterCodec]] = {
+    x.option: x
+    for x in (FloatResidual, SplitResidual, ByteResidual, StochasticWeights, MasterCodec)
+}
+# By the value of `moment_dtype` or `momentum_dtype`.
+BUFFER_CODECS: dict[str, BufferCodec] = {
+    x.option: x()
+    for x in (Bfloat16Buffers, Float16Buffers, Float32Buffers, SavedPackedMoments, Packed2Moments)
+}
+MOMENTS = ("mu", "nu")  # In the order in which a codec decodes them.
 
 
-def storages() -> list[str | None]:
-    """The options for a master, in the order in which errors list them."""
-    return sorted(MASTER_CODECS, key=lambda option: (option is None, option))
+class BufferField(NamedTuple):
+    """A field of a state class that a buffer codec writes."""
+
+    kind: type
+    name: str
+    argument: str  # The option that chooses the codec.
+    holds_both_moments: bool = False
 
 
-def storages_with(residual_dtype: np.dtype | None) -> list[str | None]:
-    # Compared as text, because NumPy takes None to equal float64.
-    return [x for x in storages() if str(MASTER_CODECS[x].residual_dtype) == str(residual_dtype)]
+def buffer_fields() -> list[BufferField]:
+    own_classes = dict.fromkeys(x.state_class for x in BUFFER_CODECS.values())
+    return [
+        *(BufferField(optax.ScaleByAdamState, name, "moment_dtype") for name in MOMENTS),
+        BufferField(MomentumSgdState, "trace", "momentum_dtype"),
+        *(BufferField(x, x._fields[1], "moment_dtype", True) for x in own_classes if x),
+    ]
+
+
+def buffer_codec_of(field: BufferField, dtype: np.dtype) -> BufferCodec | None:
+    """None for floats that no option asks for, such as those of a complex or a float64 leaf."""
+    mark = field.kind if field.holds_both_moments else None, dtype
+    codecs = BUFFER_CODECS.values()
+    return next((x for x in codecs if (x.state_class, x.stored_dtype) == mark), None)
+
+
+def master_codec_of(residual_dtype: np.dtype | None) -> MasterCodec | None:
+    """None if no codec has such a residual. Those with no residual are all alike outside a step."""
+    options = _storages_with(residual_dtype)
+    return MASTER_CODECS[options[0]]() if options else None
 
 
 def describe_residual(dtype: np.dtype | None, argument: str) -> str:
     """For an error: the dtype, and the values of `argument` that give it."""
-    options = " or ".join(map(repr, storages_with(dtype)))
+    options = " or ".join(map(repr, _storages_with(dtype)))
     return f"{dtype} ({argument}={options})" if options else str(dtype)
 
 
-def master_codec(argument: str, option: object) -> type[MasterCodec]:
-    """The codec that the user asks for by passing `option` as `argument`."""
-    if not isinstance(option, str | None) or option not in MASTER_CODECS:
-        raise ValueError(f"`{argument}` must be one of {tuple(storages())}; got {option!r}.")
-    return MASTER_CODECS[option]
-
-
-def buffer_codec(
-    argument: str, option: object, buffer: str, reason: str = ""
-) -> BufferCodec | None:
-    """The same for a `buffer`, which is "moments" or "trace". None if the option is None."""
-    choices = sorted(name for name, codec in BUFFER_CODECS.items() if buffer in codec.serves)
-    found = checks.choice(argument, option, choices, reason)
-    return None if found is None else BUFFER_CODECS[found]
+def _storages_with(residual_dtype: np.dtype | None) -> list[str | None]:
+    # Compared as text, because NumPy takes None to equal float64.
+    return [k for k, x in MASTER_CODECS.items() if str(x.residual_dtype) == str(residual_dtype)]

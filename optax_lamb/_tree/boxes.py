@@ -20,6 +20,16 @@ def read(leaf: Any) -> Any:
     return leaf[...] if isinstance(leaf, jax.Ref) else leaf
 
 
+def without_empty_variables(tree: Any) -> Any:
+    """`tree` with a bare None in place of each variable that holds None.
+
+    NNX, and the trainers that are built on it, expect every variable to hold an array.
+    """
+    return jax.tree.map(
+        lambda x: None if is_variable(x) and read(x) is None else x, tree, is_leaf=is_variable
+    )
+
+
 def refilled(tree: Any, values: list[Any]) -> Any:
     """`tree` with `values` as its leaves. Where a leaf was a box, the value gets a new box."""
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optax_lamb._tree.dtypes import (
+from optax_lamb._math.array_types import (
     dtype_of,
     dtype_or_none,
     is_array,
@@ -17,6 +17,7 @@ from optax_lamb._tree.dtypes import (
     is_quantized,
     is_trainable,
 )
+from optax_lamb._tree import boxes
 from optax_lamb._tree.paths import (
     Path,
     Tree,
@@ -97,7 +98,7 @@ class Params:
     def gradients(self, grads: Tree, what: str = "gradient", remedy: str = "") -> dict[str, Array]:
         """The gradient of each trainable leaf that has one. Errors call the tree `what`."""
         remedy = remedy or "Differentiate with respect to these parameters."
-        found = self._line_up(with_paths(grads), what, remedy)
+        found = self._line_up(grads, what, remedy)
         found = {name: found[name] for name in self.floats if name in found}
         for name, grad in found.items():
             leaf = self.floats[name]
@@ -107,6 +108,10 @@ class Params:
                     f"{dtype_of(leaf)}. Cast it, or pass None to leave the leaf alone."
                 )
         return found
+
+    def new_field(self, values: Mapping[str, Array]) -> Tree:
+        """A field of the state that is shaped like the parameters, with None for other leaves."""
+        return boxes.without_empty_variables(self.unflatten(values))
 
     def read_field(
         self,
@@ -125,13 +130,7 @@ class Params:
             "`init`. `convert_state` carries a run over to others."
         )
         wanted = dict.fromkeys(self.leaves) | {k: dtype_for(x) for k, x in self.floats.items()}
-        unused = {self.paths[name] for name, dtype in wanted.items() if dtype is None}
-        # `nnx.eval_shape` leaves an empty array where the state has None.
-        pairs = [
-            (path, None if path in unused and 0 in np.shape(x) else x)
-            for path, x in with_paths(field)
-        ]
-        found = self._line_up(pairs, f"state's `{field_name}`", remedy)
+        found = self._line_up(field, f"state's `{field_name}`", remedy)
         for name, dtype in wanted.items():
             kept = dtype_or_none(found.get(name))
             if str(kept) != str(dtype):  # As text, because NumPy takes None to equal float64.
@@ -150,12 +149,13 @@ class Params:
         filled = [new.get(path, old) for path, old in with_paths(field) if not is_absent(old)]
         return jax.tree.unflatten(jax.tree.structure(field), filled)
 
-    def _line_up(self, pairs: list[tuple[Path, Any]], what: str, remedy: str) -> dict[str, Array]:
+    def _line_up(self, other_tree: Tree, what: str, remedy: str) -> dict[str, Array]:
         """Names the leaves of another tree after the parameters that have the same paths.
 
         That tree may have None for a parameter or for a subtree of them. Any other missing leaf is
         an error, and so is an extra one or a wrong shape.
         """
+        pairs = with_paths(other_tree)
         unclaimed = {path: leaf for path, leaf in pairs if not is_absent(leaf)}
         nones = {path for path, leaf in pairs if leaf is None}
         found = {k: unclaimed.pop(path) for k, path in self.paths.items() if path in unclaimed}

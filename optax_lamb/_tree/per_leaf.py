@@ -1,40 +1,54 @@
 """Options that have a value for each leaf: masks, `layer_axes` and `axis_name`."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from types import UnionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from optax_lamb._tree.dtypes import is_traced
-from optax_lamb._tree.leaf import Layout
+from optax_lamb._math.array_types import dtype_of, is_half, is_traced, varying_axes
 from optax_lamb._tree.params import Params
 from optax_lamb._tree.paths import Path, Tree, name_of, prefixes, with_paths
-from optax_lamb._tree.placement import varying_axes
 
 # A tree like the parameters, a prefix of that tree, or a function of them that returns either.
 PerLeaf = Tree | Callable[[Tree], Tree]
 
-_USERS_LEAVES: ContextVar[dict[Path, object] | None] = ContextVar("users_leaves", default=None)
+_HalfLeaves = frozenset[
+    tuple[Path, tuple[int, ...], np.dtype]
+]  # The path, shape and dtype of each.
+# Unlike a context variable of Python's, this one makes `jit` trace again when its value changes.
+_USERS_HALF_LEAVES = jax.make_user_context(frozenset())
 
 
-@contextlib.contextmanager
-def showing_masks(tree: Params) -> Iterator[None]:
-    """Within this block, a mask that is a function is called on the leaves of `tree`.
+class Layout(NamedTuple):
+    """Says which elements of a leaf share a norm."""
+
+    shape: tuple[int, ...]
+    layer_axes: tuple[int, ...]  # Each index along these axes has a norm of its own.
+    axis_names: tuple[Hashable, ...]  # The axes of `shard_map` or `pmap` that split the leaf.
+
+    @property
+    def summed_axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis in range(len(self.shape)) if axis not in self.layer_axes)
+
+
+def showing_dtypes(tree: Params) -> AbstractContextManager[None]:
+    """Within this block, a mask that is a function sees leaves with the dtypes of `tree`.
 
     `with_master_weights` hands its inner optimizer float32 masters, but a mask that picks leaves by
-    their dtype means those of the user. If blocks are nested, the outermost has the user's leaves.
+    their dtype means those of the user.
     """
-    own = {path: tree.leaves[name] for name, path in tree.paths.items()}
-    token = _USERS_LEAVES.set(own | (_USERS_LEAVES.get() or {}))
-    try:
-        yield
-    finally:
-        _USERS_LEAVES.reset(token)
+    half = {(tree.paths[k], np.shape(x), dtype_of(x)) for k, x in tree.floats.items() if is_half(x)}
+    return _USERS_HALF_LEAVES(_first_seen(_USERS_HALF_LEAVES.value | half))
+
+
+@functools.lru_cache
+def _first_seen(leaves: _HalfLeaves) -> _HalfLeaves:
+    """One object for all equal sets. Each call of a `jit` would otherwise compare them in full."""
+    return leaves
 
 
 def mask(tree: Params, option: PerLeaf, argument: str) -> dict[str, bool]:
@@ -92,7 +106,7 @@ def _value_for_each_leaf(
 
     # A mask that is an Equinox module is callable too, but its leaves are not.
     if callable(option) and all(map(callable, jax.tree.leaves(option))):
-        option = option(tree.unflatten({name: _users_leaf(tree, name) for name in tree.leaves}))
+        option = option(_in_users_dtypes(tree))
     given = dict(with_paths(option, is_one_value)) if tree.paths else {}
     remedy = "Give it the structure of the parameters or of a prefix of them."
     known = {x for path in (*tree.paths.values(), *tree.absent) for x in prefixes(path)}
@@ -113,11 +127,15 @@ def _value_for_each_leaf(
     return values
 
 
-def _users_leaf(tree: Params, name: str) -> object:
-    """The leaf as the user holds it, unless a wrapper in between has changed its shape."""
-    own = tree.leaves[name]
-    users: Any = (_USERS_LEAVES.get() or {}).get(tree.paths[name], own)
-    return users if np.shape(users) == np.shape(own) else own
+def _in_users_dtypes(tree: Params) -> Tree:
+    """The parameters. A leaf whose shape a wrapper has changed is no longer the user's."""
+    dtypes = {(path, shape): dtype for path, shape, dtype in _USERS_HALF_LEAVES.value}
+    cast = {
+        name: x.update(dtype=dtype) if isinstance(x, jax.ShapeDtypeStruct) else x.astype(dtype)
+        for name, x in tree.floats.items()
+        if (dtype := dtypes.get((tree.paths[name], np.shape(x)))) is not None
+    }
+    return tree.unflatten(tree.leaves | cast)
 
 
 def _as_tuple(x: Any) -> tuple[Any, ...]:

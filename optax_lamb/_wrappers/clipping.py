@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from optax_lamb._backend import norms
+from optax_lamb import _checks as checks
+from optax_lamb import _norms as norms
 from optax_lamb._math import formulas
 from optax_lamb._math.formulas import Scalar
 from optax_lamb._math.rounding import widen
-from optax_lamb._tree import Params, Tree, checks
+from optax_lamb._tree import Params, Tree
 from optax_lamb._tree.per_leaf import PerLeaf
 
 

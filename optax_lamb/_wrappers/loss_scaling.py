@@ -8,18 +8,20 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from optax_lamb._backend import norms
+from optax_lamb import _checks as checks
+from optax_lamb import _norms as norms
 from optax_lamb._engine import callers
-from optax_lamb._engine.masters import warn_of_missing_masters
+from optax_lamb._engine.callers import warn_of_missing_masters
+from optax_lamb._engine.options import ScaleBounds, announce
+from optax_lamb._engine.skipping import Skip
+from optax_lamb._format import LossScaleState
 from optax_lamb._math import formulas
+from optax_lamb._math.array_types import is_half, is_traced, is_trainable, sharded_like
 from optax_lamb._math.formulas import Scalar
 from optax_lamb._math.rounding import narrow, widen
-from optax_lamb._state.loss_scale import LossScaleState, ScaleBounds
 from optax_lamb._state.readers import holds_one_of_our_optimizers
-from optax_lamb._store import NO_STEP, Skip
-from optax_lamb._tree import Params, Tree, checks, is_half, is_trainable
-from optax_lamb._tree.dtypes import is_traced
-from optax_lamb._tree.placement import sharded_like
+from optax_lamb._store.master_codec import NO_STEP
+from optax_lamb._tree import Params, Tree
 
 
 def with_loss_scaling(
@@ -83,7 +85,8 @@ def with_loss_scaling(
         scale, inner_state = jnp.array(initial_scale, jnp.float32), inner.init(params)
         if not holds_one_of_our_optimizers(inner_state):
             warn_of_missing_masters("with_loss_scaling", Params(params, allow_quantized=True))
-        return LossScaleState(scale, finite, total, in_a_row, inner_state).carrying(bounds)
+        announce(scale, bounds)
+        return LossScaleState(scale, finite, total, in_a_row, inner_state)
 
     def next_scale(state: LossScaleState, total: Array, in_a_row: Array) -> tuple[Array, Array]:
         """The new `scale` and `finite_steps`. The two counts of skips include this step."""
@@ -98,12 +101,9 @@ def with_loss_scaling(
         # An overflow recurs if some finite steps, but under an interval, have followed the last.
         recurs = (state.finite_steps > 0) & (state.finite_steps < interval) & (total >= patience)
         falls = (in_a_row >= patience) | (is_skipped & recurs)
-        # To know that, `finite_steps` must count on when the scale grows. Without hysteresis there
-        # is no need, and it starts again.
-        restarts = (patience == 1) & (finite_steps >= interval)
-        grows = restarts | (~is_skipped & (finite_steps % interval == 0))
+        grows = ~is_skipped & (finite_steps % interval == 0)
         scale = state.scale * jnp.where(falls, backoff, jnp.where(grows, growth, 1))
-        return jnp.clip(scale, lowest, highest), jnp.where(restarts, 0, finite_steps)
+        return jnp.clip(scale, lowest, highest), finite_steps
 
     def update(
         updates: Tree, state: Tree, params: Tree = None, **extra: object

@@ -10,16 +10,21 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from optax_lamb._backend.fusion import compute_once_on_cpu, in_row_major, not_before, salted
-from optax_lamb._engine.options import copy_options
+from optax_lamb import _checks as checks
+from optax_lamb._math.array_types import (
+    dtype_or_none,
+    is_complex,
+    is_half,
+    is_trainable,
+    sharded_like,
+)
+from optax_lamb._math.fusion import in_row_major, not_before, salted
 from optax_lamb._math.randomness import Dice, Key, salt
 from optax_lamb._state.entries import Entry, describe_by_field
-from optax_lamb._state.roles import Role, needs_all_bits, stays_wide, works_transposed
-from optax_lamb._store import BufferCodec, registry
-from optax_lamb._tree import Tree, boxes, is_complex, is_half, is_trainable
-from optax_lamb._tree.dtypes import dtype_or_none
+from optax_lamb._state.roles import Role, optax_name
+from optax_lamb._store import BufferCodec
+from optax_lamb._tree import Tree, boxes
 from optax_lamb._tree.paths import is_absent, name_of, with_paths
-from optax_lamb._tree.placement import sharded_like
 
 
 class NarrowMoments:
@@ -43,7 +48,7 @@ class NarrowMoments:
         entries = describe_by_field(state, params)
         if jax.tree.leaves(params) and not any(map(self._is_moment, entries)):
             self._warn_of_no_match(entries)
-        return copy_options(state, self._map(stored, state, params))
+        return self._map(stored, state, params)
 
     def decode(self, state: Tree, params: Tree) -> Tree:
         """The state as the inner optimizer knows it."""
@@ -70,12 +75,10 @@ class NarrowMoments:
         if not (codec := self._codec):
             return steps, state
         dice = Dice.for_step(self._key, count, codec.steps_per_seed)
-        dice, old_entries = (
-            jax.tree.map(compute_once_on_cpu, dice),
-            describe_by_field(old_state, params),
-        )
+        old_entries = describe_by_field(old_state, params)
         old_arrays = {x.place: x.value for x in old_entries}
-        transposed = {x.path for x in old_entries if works_transposed(x.kind)}
+        # Muon computes the steps of tall matrices transposed.
+        transposed = {x.path for x in old_entries if optax_name(x.kind) == "MuonState"}
         step_by_path = {
             path: in_row_major(x) if path in transposed else x
             for path, x in with_paths(steps)
@@ -98,7 +101,7 @@ class NarrowMoments:
         return boxes.refilled(steps, [*step_by_path.values()]), self._map(encoded, state, params)
 
     def _is_moment(self, entry: Entry) -> bool:
-        """A count, a setting or a copy of the weights is none, even if its field is named."""
+        """A count, a setting or a copy of the weights is no moment, whatever its field is."""
         return entry.field in self._fields and _could_be_a_moment(entry)
 
     def _map(self, function: Callable[[Entry], Array], state: Tree, params: Tree) -> Tree:
@@ -120,7 +123,7 @@ class NarrowMoments:
 def _codec_for(moment_dtype: DTypeLike | None) -> BufferCodec | None:
     """None if the moments stay in float32."""
     reason = " In float16 a second moment underflows."
-    codec = registry.buffer_codec("moment_dtype", moment_dtype, "moments", reason)
+    codec = checks.buffer_codec("moment_dtype", moment_dtype, "moments", reason)
     if codec is None or codec.stored_dtype == jnp.float32:
         return None
     if not jnp.issubdtype(codec.stored_dtype, jnp.floating):
@@ -140,10 +143,13 @@ def _checked(fields: Sequence[str]) -> tuple[str, ...]:
 
 
 def _could_be_a_moment(entry: Entry) -> bool:
-    """A lone scalar is none: it may be a setting that we do not know, and would save nothing."""
+    """A lone scalar is no moment. It may be a setting, and narrowing it would save nothing."""
     is_real = is_trainable(entry.value) and not is_complex(entry.value)
     is_lone_scalar = not entry.path and not np.ndim(entry.value)
-    is_learned = entry.role is Role.LEARNED and not stays_wide(entry.kind, entry.field)
+    # SM3's `mu` holds only a sum for each row and column, which is too little to save memory on.
+    # Each step takes minima and maxima among them, and those would turn rounding noise into a bias.
+    is_sm3_sum = (optax_name(entry.kind), entry.field) == ("ScaleBySM3State", "mu")
+    is_learned = entry.role is Role.LEARNED and not is_sm3_sum
     return is_real and bool(entry.field) and is_learned and not is_lone_scalar
 
 
@@ -158,9 +164,10 @@ def _refuse_if_unfit(entry: Entry) -> None:
             f"The inner optimizer narrows {entry} itself, and so does `moment_dtype`. Leave out "
             "its option, such as `mu_dtype`."
         )
-    if reason := needs_all_bits(entry.kind):
+    if optax_name(entry.kind) in ("ScaleByRStdDevState", "ScaleByRStdDevWithCountState"):
         raise ValueError(
-            f"`moment_dtype` cannot narrow {entry}: {reason}. Take it out of `moments`."
+            f"`moment_dtype` cannot narrow {entry}: centred RMSProp takes the root of "
+            "`nu - mu**2`, which rounding can make negative. Take it out of `moments`."
         )
 
 

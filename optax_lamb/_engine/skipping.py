@@ -1,0 +1,69 @@
+"""Skipping a step without a second copy of the state."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+import jax
+from jax import Array
+
+from optax_lamb._store.master_codec import old_if_skipped
+from optax_lamb._tree import Tree
+
+
+class Skip:
+    """Lets `with_loss_scaling` tell this package's transforms inside it that a step is skipped.
+
+    The wrapper could choose between the old and the new state after the step, but that keeps both
+    in memory. A transform can instead choose as it writes each array, in place, and report those
+    arrays as handled. The wrapper chooses for the rest, so a transform that ignores this is right.
+
+    It travels in a context variable. An extra argument of `update` would reach a line search, which
+    hands it on to the user's loss function.
+    """
+
+    def __init__(self, flag: Array | None, state: Tree = None) -> None:
+        self.flag = flag
+        self._array_ids = _array_ids(state)
+        # By the ids of the old and the new array. The references are weak, or the tracers of a
+        # `lax.cond` inside the wrapper would outlive it.
+        self._handled: weakref.WeakValueDictionary[tuple[int, int], Array]
+        self._handled = weakref.WeakValueDictionary()
+
+    @contextlib.contextmanager
+    def offered(self) -> Iterator[None]:
+        """Within this block, the transforms that are given a part of the state can find it."""
+        token = _OFFERED.set(self)
+        try:
+            yield
+        finally:
+            _OFFERED.reset(token)
+
+    @classmethod
+    def offered_to(cls, state: Tree) -> "Skip":
+        """The skip for the transform that has this state, or else one that never happens.
+
+        A transform behind a `jit` of its own gets none, because its state holds other arrays there.
+        That is as it must be: the trace may be cached, so it cannot use this step's flag.
+        """
+        skip = _OFFERED.get()
+        return skip if skip and skip._array_ids & _array_ids(state) else cls(None)
+
+    def report_handled(self, old: Tree, new: Tree) -> None:
+        """Promises that on a skipped step, each leaf of `new` equals that of `old`."""
+        for before, after in zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True):
+            if after is not before:
+                self._handled[id(before), id(after)] = after
+
+    def select(self, old: Array | float, new: Array) -> Array:
+        """`old` on a skipped step and `new` otherwise, unless a transform has seen to that."""
+        is_handled = (id(old), id(new)) in self._handled or new is old
+        return new if is_handled else old_if_skipped(self.flag, old, new)
+
+
+def _array_ids(state: Tree) -> set[int]:
+    return {id(leaf) for leaf in jax.tree.leaves(state)}
+
+
+_OFFERED: ContextVar[Skip | None] = ContextVar("skip", default=None)

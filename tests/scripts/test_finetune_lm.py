@@ -1,0 +1,372 @@
+"""The language-model example on a tiny model, on all devices and without a network."""
+
+import contextlib
+import functools
+import io
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+import transformers
+from flax import nnx
+
+import finetune_lm
+import llama_files
+import lm_gain
+import tiny_llama
+from compute import assert_compiles_for_an_h100, dtypes_of_products
+from helpers import assert_same_bits
+from manual import ROOT
+
+pytestmark = pytest.mark.skipif(
+    not hasattr(nnx.Variable, "set_value"), reason="The example needs a later Flax."
+)
+TEXT = "the cat sat on the café mat\n\n" * 200
+OTHER_FILES = ("tokenizer.model", "additional_chat_templates/tools.jinja")
+KILLED_AT_STEP_7 = """
+import os, signal, sys, finetune_lm
+batch = finetune_lm.Text.batch
+def killing(self, seed, step, rows):
+    return os.kill(os.getpid(), signal.SIGKILL) if step == 7 else batch(self, seed, step, rows)
+finetune_lm.Text.batch = killing
+finetune_lm.main(sys.argv[1:])
+"""
+
+
+def flags(folder, out, *others):
+    paths = ["--model", folder / "model", "--text", folder / "text", "--out", out]
+    sizes = ["--steps", 12, "--save-every", 5, "--evaluate-every", 4, "--length", 12]
+    sizes += ["--compute", "float32"]  # A later flag overrules it.
+    return list(map(str, [*paths, *sizes, *others]))
+
+
+def printed(arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        finetune_lm.main(arguments)
+    return output.getvalue()
+
+
+def gains(output):
+    found = re.findall(r"(\S+): held-out loss (\S+) -> (\S+)", output)
+    return {name: float(start) - float(end) for name, start, end in found}
+
+
+def exported_loss(output):
+    return float(re.search(r"weights with a held-out loss of (\S+)", output)[1])
+
+
+def weights(folder):
+    return safetensors.numpy.load_file(folder / "model/model.safetensors")
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def mesh():
+    return jax.sharding.Mesh(jax.devices(), ("data",))
+
+
+def inputs(arguments):
+    args = finetune_lm.argument_parser().parse_args(arguments)
+    source, text = finetune_lm.read_inputs(args)
+    source.open_weights()
+    return args, source, text
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Holds a model, a text, and a finished run with what it printed."""
+    folder = tmp_path_factory.mktemp("lm")
+    tiny_llama.write(folder / "model")
+    (folder / "model/additional_chat_templates").mkdir()
+    for name in OTHER_FILES:
+        (folder / "model" / name).write_text(name)
+    (folder / "text").write_text(TEXT, encoding="utf-8")
+    (folder / "short").write_text("the cat")
+    (folder / "printed").write_text(printed(flags(folder, folder / "run", "--compare")))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def parity():
+    pytest.importorskip("torch", reason='Needs `pip install ".[parity]"`.')
+    return pytest.importorskip("lm_parity").compare
+
+
+def test_the_bf16_model_gains_as_fp32_does_only_with_dither(folder, capsys):
+    gain = gains((folder / "printed").read_text())
+    assert gain["3-byte"] == pytest.approx(gain["optax-fp32"], rel=0.1)
+    assert gain["optax-bf16"] < 0.2 * gain["optax-fp32"]
+    assert (folder / "run/comparison.png").read_bytes().startswith(b"\x89PNG")
+    lm_gain.main(flags(folder, folder, "--after", 12, "--only", "3-byte", "3-byte-undithered"))
+    shares = dict(re.findall(r"(\S+) +12 +\S+ +(\S+)", capsys.readouterr().out))
+    assert float(shares["3-byte"]) == pytest.approx(100 * gain["3-byte"] / gain["optax-fp32"], 0.01)
+    assert float(shares["3-byte-undithered"]) < 50
+
+
+def test_the_benchmark_compares_lamb_layer_by_layer(folder, capsys):
+    options = "--optimizer", "lamb", "--learning-rate", 1e-3, "--after", 12, "--only", "12-byte"
+    lm_gain.main(flags(folder, folder, *options))
+    share = re.search(r"12-byte +12 +\S+ +(\S+)", capsys.readouterr().out)[1]
+    assert float(share) == pytest.approx(100, rel=0.03)
+
+
+def test_the_printed_sizes_are_those_of_the_arrays(folder):
+    args, source, _ = inputs(flags(folder, folder))
+    _, graph, *state = finetune_lm.start(args, source, finetune_lm.plan_runs(args)[0], mesh())
+    model, optimizer = nnx.merge(graph, *state)
+    output = (folder / "printed").read_text()
+    for name, tree in (("Parameters", model), ("Optimizer state", optimizer.opt_state)):
+        arrays = jax.tree.leaves(tree)
+        total = sum(x.nbytes for x in arrays)
+        each = sum(x.addressable_shards[0].data.nbytes for x in arrays)
+        assert f"{name}: {total / 1e3:.1f} kB, with {each / 1e3:.1f} kB on each device" in output
+        assert each < 1.2 * total / jax.device_count()
+
+
+def test_the_export_is_bf16_with_its_tokenizer_and_config(folder):
+    before, after = weights(folder), weights(folder / "run")
+    assert {k: (x.shape, x.dtype) for k, x in after.items()} == {
+        k: (x.shape, jnp.bfloat16) for k, x in before.items()
+    }
+    assert "déjà vu" in (folder / "run/model/config.json").read_text(encoding="utf-8")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "run/model")
+    assert tokenizer.encode("a café") == [tiny_llama.WORDS.index(x) for x in ("a", "café")]
+
+
+def test_the_export_keeps_the_other_files_and_all_have_one_mode(folder):
+    export = folder / "run/model"
+    assert [(export / name).read_text() for name in OTHER_FILES] == list(OTHER_FILES)
+    assert {path.stat().st_mode for path in contents(export)} == {(folder / "text").stat().st_mode}
+
+
+def test_transformers_gives_the_export_the_same_held_out_loss(folder, parity):
+    output = (folder / "printed").read_text()
+    found = parity(flags(folder, folder, "--model", folder / "run/model"))["their loss"]
+    assert found == pytest.approx(float(re.search(r"3-byte: .* -> (\S+)", output)[1]), abs=1e-4)
+    assert found == pytest.approx(exported_loss(output), abs=1e-4)
+
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"rope_type": "llama3", "original_max_position_embeddings": 32}
+VARIANTS = {
+    "llama3, in shards": {"rope_scaling": LLAMA3, "tie_word_embeddings": False, "shards": 3},
+    "biases, in float32": {"attention_bias": True, "mlp_bias": True, "dtype": np.float32},
+    "linear": {"rope_scaling": {"type": "linear", "factor": 4.0}, "rms_norm_eps": 0.1},
+    "mistral": {"model_type": "mistral", "sliding_window": 12, "dtype": np.float16},
+    "qwen2": {
+        "model_type": "qwen2",
+        "rope_parameters": {"rope_type": "default", "rope_theta": 7.0},
+    },
+    "qwen3": {"model_type": "qwen3", "head_dim": 16, "num_key_value_heads": 4},
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_logits_match_transformers(folder, tmp_path, parity, name):
+    model = tiny_llama.write(tmp_path / "model", **VARIANTS[name])
+    found = parity(flags(folder, folder, "--model", model))
+    assert found["largest difference"] < 1e-5 * found["largest logit"]
+
+
+@pytest.mark.parametrize(
+    "adapters", [(), ("--lora", 2, "--learning-rate", 2e-3)], ids=["all", "lora"]
+)
+def test_in_bf16_compute_it_trains_resumes_and_exports(folder, tmp_path, adapters):
+    broken, whole = (
+        flags(folder, tmp_path / x, "--compute", "bfloat16", "--learning-rate", 3e-4, *adapters)
+        for x in ("broken", "whole")
+    )
+    output = printed(whole)
+    printed([*broken, "--steps", "7"])
+    assert "Resuming after step 7" in printed(broken)
+    assert_same_bits(weights(tmp_path / "broken"), weights(tmp_path / "whole"))
+    args, source, text = inputs(flags(folder, folder, "--model", tmp_path / "whole/model"))
+    export = finetune_lm.load_model(args, source, jnp.bfloat16, mesh())
+    in_float32 = float(finetune_lm.held_out_loss(export, text.held_out))
+    assert gains(output)["3-byte"] > 0.1
+    assert exported_loss(output) == pytest.approx(in_float32, abs=0.1 * gains(output)["3-byte"])
+
+
+def step_and_arguments(folder, *others):
+    args, source, text = inputs(flags(folder, folder, *others))
+    _, graph, *state = finetune_lm.start(args, source, finetune_lm.plan_runs(args)[0], mesh())
+    step = jax.jit(functools.partial(finetune_lm.train_step, graph))
+    return step, *state, text.batch(0, 1, args.batch)
+
+
+@pytest.mark.parametrize(("compute", "wanted"), [("float32", "f32"), ("bfloat16", "bf16")])
+def test_the_flag_sets_the_dtype_of_every_product(folder, compute, wanted):
+    found = dtypes_of_products(*step_and_arguments(folder, "--compute", compute, "--lora", 2))
+    assert found == {wanted}
+
+
+def test_the_step_compiles_for_an_h100(folder, h100):
+    assert_compiles_for_an_h100(*step_and_arguments(folder, "--compute", "bfloat16"))
+
+
+def test_a_killed_run_resumes_bit_for_bit(folder, tmp_path):
+    (tmp_path / "text").write_bytes(b"\xef\xbb\xbf" + TEXT.replace("\n", "\r\n").encode())
+    arguments = flags(folder, tmp_path / "run", "--text", tmp_path / "text")
+    env = os.environ | {"PYTHONPATH": os.path.dirname(finetune_lm.__file__)}
+    for name in ("compilation_cache_dir", "num_cpu_devices"):
+        env[f"JAX_{name.upper()}"] = str(getattr(jax.config, f"jax_{name}"))
+    env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # As in this process.
+    killed = subprocess.run([sys.executable, "-c", KILLED_AT_STEP_7, *arguments], env=env)
+    assert killed.returncode == -signal.SIGKILL
+    assert "Resuming after step 5" in printed([*arguments, "--steps", "9"])
+    assert "Resuming after step 9" in printed(arguments)
+    assert_same_bits(weights(tmp_path / "run"), weights(folder / "run"))
+
+
+def test_a_checkpoint_of_another_mode_is_refused(folder, tmp_path, monkeypatch):
+    """The user has edited their copy of the script."""
+    monkeypatch.setitem(finetune_lm.MODES, "3-byte", {"master_weights": "split"})
+    with pytest.raises(SystemExit, match=r"Cannot resume .* was saved as"):
+        finetune_lm.main(flags(folder, shutil.copytree(folder / "run", tmp_path / "run")))
+
+
+def test_lora_trains_and_saves_only_adapters_and_exports_them_merged(folder, tmp_path):
+    arguments = flags(folder, tmp_path, "--lora", 2, "--learning-rate", 2e-3)
+    first, output = printed([*arguments, "--steps", "6"]), printed(arguments)
+    start, end = map(float, re.search(r"loss (\S+) -> (\S+)", output).groups())
+    assert "Resuming after step 6" in output
+    assert gains(output)["3-byte"] > gains(first)["3-byte"] > 0.1
+    assert start - exported_loss(output) == pytest.approx(start - end, rel=0.02)
+    before, after = weights(folder), weights(tmp_path)
+    assert {k for k in after if (after[k] != before[k]).any()} == {k for k in before if "proj" in k}
+    adapters = sum(2 * sum(x.shape) for k, x in before.items() if "proj" in k)
+    assert f"trains {adapters:,} of" in output
+    assert f"Optimizer state: {(3 * adapters + 8) / 1e3:.1f} kB" in output
+
+
+def test_merging_keeps_a_product_that_rounding_to_nearest_would_drop(folder):
+    args, source, _ = inputs(flags(folder, folder, "--lora", 1))
+    model = finetune_lm.load_model(args, source, jnp.bfloat16, mesh())
+    up = model.layers.up_proj
+    for variable, value in ((up.kernel, 1), (up.lora.lora_a, 1), (up.lora.lora_b, 2**-9)):
+        variable.set_value(jnp.full_like(variable[...], value))
+    assert jnp.bfloat16(1 + 2**-9) == 1
+    merged = finetune_lm.merge_adapters(model, 0).layers.up_proj.kernel[...]
+    assert np.float64(merged).mean() - 1 == pytest.approx(2**-9, rel=0.1)
+
+
+@pytest.mark.parametrize("is_finer", [True, False])
+def test_a_float32_checkpoint_starts_the_masters_unless_it_is_bf16_in_disguise(
+    folder, tmp_path, is_finer
+):
+    path = tiny_llama.write(tmp_path / "model", np.float32 if is_finer else jnp.bfloat16)
+    stored = {k: np.float32(x) for k, x in weights(tmp_path).items()}
+    safetensors.numpy.save_file(stored, path / "model.safetensors")
+    args, source, _ = inputs(flags(folder, folder, "--model", path, "--mode", "3-byte"))
+    _, graph, *state = finetune_lm.start(args, source, finetune_lm.plan_runs(args)[0], mesh())
+    model, optimizer = nnx.merge(graph, *state)
+    masters = finetune_lm.optax_lamb.master_params(optimizer.opt_state, nnx.state(model))
+    error = abs(masters["norm"]["scale"][...] / stored["model.norm.weight"] - 1)
+    assert error.max() <= 2**-16 if is_finer else error.mean() > 2**-11  # Or else it has dither.
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "message"),
+    [
+        ("--model", "{}/nowhere", "Cannot load --model"),
+        ("--model", "{}", "Cannot load --model.*config.json"),
+        ("--model", "{}/run/model", "another configuration: model hash"),
+        ("--text", "{}", "Cannot read --text"),
+        ("--text", "{}/short", "too short"),
+        ("--mode", "2-byte", "another configuration: mode was 3-byte"),
+        ("--lora", "4", "another configuration: lora was None"),
+        ("--steps", "11", "has done 12 steps"),
+        ("--length", "65", "--length must be at most 64"),
+        ("--out", "{}/model", "holds other files"),
+    ],
+)
+def test_mistakes_get_a_message_and_overwrite_nothing(folder, flag, value, message):
+    before = contents(folder)
+    with pytest.raises(SystemExit, match=message):
+        finetune_lm.main(flags(folder, folder / "run", flag, value.format(folder)))
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "gemma"}, "model_type is 'gemma'"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "lacks 'factor'"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"vocab_size": 4}, "more tokens"),
+        ({"model_type": "mistral", "sliding_window": 8}, "--length must be at most 8"),
+    ],
+)
+def test_a_model_that_it_cannot_serve_is_refused_before_its_weights_are_read(
+    folder, tmp_path, change, message
+):
+    model = shutil.copytree(folder / "model", tmp_path / "model")
+    (model / "config.json").write_text(json.dumps(tiny_llama.SETTINGS | change))
+    (model / "model.safetensors").unlink()
+    with pytest.raises(SystemExit, match=message):
+        finetune_lm.main(flags(tmp_path, tmp_path / "run", "--text", folder / "text"))
+
+
+NORM = "model.norm.weight"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({NORM: None}, f"lack {NORM}"),
+        ({NORM: np.ones(8, "f")}, rf"{NORM} is \[8\], not \[32\]"),
+        ({NORM: np.ones(32, np.int8)}, "quantized"),
+        ({NORM: np.full(32, np.nan, "f")}, "not finite"),
+        ({"model.layers.2.mlp.up_proj.weight": np.ones(1, "f")}, "no place for model.layers.2"),
+        ({"lm_head.weight": np.ones((16, 32), "f")}, "no place for lm_head"),
+    ],
+)
+def test_weights_must_fit_their_config(tmp_path, change, message):
+    model = tiny_llama.write(tmp_path / "model")
+    stored = {k: x for k, x in (weights(tmp_path) | change).items() if x is not None}
+    safetensors.numpy.save_file(stored, model / "model.safetensors")
+    with pytest.raises(SystemExit, match=message):
+        llama_files.Source(str(model)).open_weights()
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_truncated_file_is_named(tmp_path, name):
+    path = tiny_llama.write(tmp_path / "model") / name
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(SystemExit, match=f"its {name} is damaged"):
+        llama_files.Source(str(path.parent)).open_weights()
+
+
+# The flags of each released run of 5 steps, and the held-out loss that the release had after 9.
+RELEASED = {
+    "3-byte": ((), 2.4673),
+    "2-byte": (("--mode", "2-byte"), 2.4544),
+    "lora": (("--mode", "2-byte", "--lora", 2), 2.9426),
+}
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_released_run_folder_resumes(folder, tmp_path, name):
+    released, (options, wanted) = ROOT / f"tests/saved_states/lm-run-{name}", RELEASED[name]
+    sizes = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16}
+    options += "--model", tiny_llama.write(tmp_path / "model", **sizes)
+    out = shutil.copytree(released, tmp_path / "run")
+    arguments = flags(folder, out, "--batch", 8, "--learning-rate", 1e-3, *options)
+    assert "Resuming after step 5" in printed([*arguments, "--steps", "5"])
+    if name != "lora":  # Its merge draws random bits.
+        assert_same_bits(weights(out), weights(released))
+    gain = gains(printed([*arguments, "--steps", "9"])).popitem()[1]
+    assert gain == pytest.approx(3.0135 - wanted, rel=0.05)
