@@ -78,8 +78,9 @@ def main(argv: list[str] | None = None) -> None:
     parser = train_bert.argument_parser()
     parser.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS))
     args = parser.parse_args(argv)
-    config, tokenizer, start = bert.load(args.model)
-    text = MaskedText(common.read_text(args.text), tokenizer, args.length)
+    source = bert.Source(args.model)
+    config, start = source.config, source.load()
+    text = MaskedText(common.read_text(args.text), source.tokenizer, args.length)
     graph, held_out = bert.abstract(config, args.compute)[0], text.held_out(args.held_out_rows)
     wanted = train(BASELINE, args, graph, start, text)
 

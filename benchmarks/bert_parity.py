@@ -22,12 +22,11 @@ SENTENCES = [
 
 
 def main(name: str = "google-bert/bert-base-uncased") -> None:
-    config, _, params = bert.load(name)
-    ours = nnx.merge(bert.abstract(config)[0], params)
+    source = bert.Source(name)
+    ours = nnx.merge(bert.abstract(source.config)[0], source.load())
     theirs = transformers.BertForMaskedLM.from_pretrained(name).eval()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     for sentence in SENTENCES:
-        tokens = np.array([tokenizer.encode(sentence)])
+        tokens = np.array([source.tokenizer.encode(sentence)])
         wanted = theirs(torch.from_numpy(tokens)).logits.detach().numpy()
         error = np.abs(ours(tokens, np.arange(tokens.size)[None]) - wanted).max()
         print(f"largest difference {error:.1e} in logits up to {np.abs(wanted).max():.0f}")

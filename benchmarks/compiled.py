@@ -35,6 +35,14 @@ gpu_device_info {
 }
 platform_name: "CUDA"  device_description_str: "NVIDIA H100 80GB HBM3"
 """
+# The machine code is never run, so neither LLVM nor the assembler need optimise it.
+OPTIONS: dict[str, dict[str, Any]] = {"cpu": {"xla_backend_optimization_level": 0}}
+OPTIONS["h100"] = OPTIONS["cpu"] | {
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_disable_gpuasm_optimizations": True,
+}
+# With no device to tune on, XLA's own matrix kernels fail on some shapes.
+WITH_CUBLAS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
 KERNELS = ("fusion", "copy", "custom-call")
 COLLECTIVE = re.compile(r"(all-\w+|all-to-all|reduce-scatter|collective-permute)(-start)?")
 
@@ -90,11 +98,7 @@ def lower_for(target: str, jitted: Any, args: Any, spec: Callable[..., Any] | No
 def compile_for(
     target: str, jitted: Any, args: Any, spec: Callable[..., Any] | None = None, **more: Any
 ) -> Any:
-    # The machine code is never run, so neither LLVM nor the assembler need optimise it.
-    for_cpu = {"xla_backend_optimization_level": 0}
-    for_gpu = {"xla_gpu_autotune_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
-    options = {"cpu": for_cpu, "h100": for_cpu | for_gpu}.get(target, {})
-    return lower_for(target, jitted, args, spec).compile(options | more)
+    return lower_for(target, jitted, args, spec).compile(OPTIONS.get(target, {}) | more)
 
 
 def counts(program: Any, shapes: workloads.Shapes, computation: str = "ENTRY") -> dict[str, Any]:

@@ -1,9 +1,10 @@
 """How much of an fp32 run's gain in held-out loss the bf16 parameters of the LM example get.
 
-It takes the example's flags. All runs start from the same weights, and see the same batches. With
---compute bfloat16, the fp32 run is the usual mixed precision. Each run's weights are judged in
-float32 compute all the same, since bf16 would round those of the fp32 run and hide half its gain.
-It imports the example, so run it with PYTHONPATH=examples.
+It takes the example's flags, but for those of the schedule, clipping and memory. All runs start
+from the same weights, and see the same batches, of rows that are drawn at random. With --compute
+bfloat16, the fp32 run is the usual mixed precision. Each run's weights are judged in float32
+compute all the same, since bf16 would round those of the fp32 run and hide half its gain. It
+imports the example, so run it with PYTHONPATH=examples.
 """
 
 import argparse
@@ -24,8 +25,11 @@ import optax_lamb
 import train_bert
 import workloads
 from bert_drift import unstacked_lamb
-from finetune_lm import MODES, Run, Text, held_out_loss
+from finetune_lm import MODES
+from llama import Config
 from llama_files import Source
+from lm_steps import Usual, held_out_loss
+from lm_text import Text
 
 OURS = {
     "2-byte": MODES["2-byte"],
@@ -45,15 +49,19 @@ def on_plain_dicts(tx: optax.GradientTransformation) -> optax.GradientTransforma
     return optax.GradientTransformation(lambda params: tx.init(nnx.to_pure_dict(params)), update)
 
 
-def plan_run(name: str, args: argparse.Namespace) -> Run:
+def plan_run(name: str, args: argparse.Namespace, config: Config) -> Usual:
+    model = finetune_lm.abstract_model(
+        args, config, jnp.float32 if name == "optax-fp32" else jnp.bfloat16
+    )
+    trained = nnx.LoRAParam if args.lora else nnx.Param
     options = {"learning_rate": args.learning_rate, "weight_decay": 0.0}
     is_lamb = args.optimizer == "lamb"
     if name in OURS:
         lamb = functools.partial(optax_lamb.lamb, layer_axes=layer_axes)
         factory: Any = lamb if is_lamb else optax_lamb.adamw
-        return Run(name, factory(**options, **OURS[name], key=args.seed))
+        return Usual(model, factory(**options, **OURS[name], key=args.seed), trained)
     tx = on_plain_dicts(unstacked_lamb(**options)) if is_lamb else optax.adamw(**options)
-    return Run(name, tx, jnp.float32 if name == "optax-fp32" else jnp.bfloat16, has_masters=False)
+    return Usual(model, tx, trained, has_masters=False)
 
 
 def layer_axes(params: nnx.State) -> nnx.State:
@@ -66,20 +74,25 @@ class Snapshot(NamedTuple):
     weights: list[np.ndarray]  # The trained parameters, on the host.
 
 
-def snapshots(run: Run, args: argparse.Namespace, source: Source, text: Text) -> Iterator[Snapshot]:
+def snapshots(
+    name: str, args: argparse.Namespace, source: Source, text: Text
+) -> Iterator[Snapshot]:
     """One after each number of steps in --after."""
-    mesh = Mesh(jax.devices(), ("data",))
-    step, graph, changing, frozen = finetune_lm.start(args, source, run, mesh)
+    mesh, stepper = Mesh(jax.devices(), ("data",)), plan_run(name, args, source.config)
+    step, held_out = (
+        stepper.lower(args.batch, args.length, mesh).compile(),
+        text.held_out(args.held_out_rows),
+    )
+    changing, frozen = finetune_lm.start(args, source, stepper, mesh)
     for first, last in zip([0, *args.after], args.after, strict=False):
-        for done in trange(first + 1, last + 1, desc=run.name):
-            rows = text.batch(args.seed, done, args.batch)
-            changing, _ = jax.block_until_ready(step(changing, frozen, rows))
-        model, optimizer = nnx.merge(graph, changing, frozen, copy=True)
-        params = nnx.state(model, optimizer.wrt)
-        weights = [np.array(x) for x in jax.tree.leaves(params)]
-        in_own_compute = float(held_out_loss(model, text.held_out))
+        for done in trange(first + 1, last + 1, desc=name):
+            rows = np.random.default_rng([args.seed, done]).choice(text.training, args.batch)
+            changing, _ = jax.block_until_ready(step(changing, frozen, text.rows(rows)))
+        model = stepper.model(changing, frozen)
+        weights = [np.array(x) for x in jax.tree.leaves(nnx.state(model, stepper.trained))]
+        in_own_compute = float(held_out_loss(model, held_out))
         model.compute = "float32"
-        yield Snapshot(float(held_out_loss(model, text.held_out)), in_own_compute, weights)
+        yield Snapshot(float(held_out_loss(model, held_out)), in_own_compute, weights)
 
 
 def distance(a: Snapshot, b: Snapshot) -> float:
@@ -93,9 +106,9 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--after", nargs="+", type=int, default=[40, 200], help="rising steps")
     parser.add_argument("--only", nargs="+", choices=RUNS, default=RUNS)
     args = parser.parse_args(argv)
-    source, text = finetune_lm.read_inputs(args)
+    source, text = finetune_lm.read_inputs(args, is_marked=False)
     source.open_weights()
-    baseline, no_steps = plan_run("optax-fp32", args), argparse.Namespace(**vars(args))
+    baseline, no_steps = "optax-fp32", argparse.Namespace(**vars(args))
     no_steps.after = [0]
     (start,) = snapshots(baseline, no_steps, source, text)
     wanted = list(snapshots(baseline, args, source, text))
@@ -111,8 +124,8 @@ def main(argv: list[str] | None = None) -> None:
             "distance, in fp32's moves": distance(found, fp32) / distance(start, fp32),
         }
 
-    for name in [baseline.name, *args.only]:
-        found = snapshots(plan_run(name, args), args, source, text) if name in RUNS else wanted
+    for name in [baseline, *args.only]:
+        found = snapshots(name, args, source, text) if name in RUNS else wanted
         rows = [row(name, *x) for x in zip(args.after, found, wanted, strict=True)]
         losses = f"{start.loss:.5f}, or {start.loss_in_own_compute:.5f} in {args.compute}"
         workloads.print_table(f"From a held-out loss of {losses}", rows)

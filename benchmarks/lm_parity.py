@@ -11,6 +11,7 @@ import transformers
 from jax.sharding import Mesh
 
 import finetune_lm
+import lm_steps
 
 
 def compare(argv: list[str] | None = None) -> dict[str, float]:
@@ -20,15 +21,17 @@ def compare(argv: list[str] | None = None) -> dict[str, float]:
     source.open_weights()
     ours = finetune_lm.load_model(args, source, np.float32, Mesh(jax.devices(), ("data",)))
     theirs = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    rows = torch.from_numpy(text.held_out).long()
+    batch = text.held_out(args.held_out_rows)
+    rows = torch.from_numpy(np.hstack([batch.tokens[:, :1], batch.labels])).long()
+    is_ignored = torch.from_numpy(np.pad(batch.weights == 0, [(0, 0), (1, 0)]))
     with torch.no_grad():
-        wanted = theirs.eval()(rows, labels=rows)
+        wanted = theirs.eval()(rows, labels=rows.masked_fill(is_ignored, -100))
     logits = wanted.logits[:, :-1].numpy()
-    found = jax.jit(lambda model, tokens: model(tokens))(ours, text.held_out[:, :-1])
+    found = jax.jit(lambda model, tokens: model(tokens))(ours, batch.tokens)
     return {
         "largest logit": float(abs(logits).max()),
         "largest difference": float(abs(found - logits).max()),
-        "our loss": float(finetune_lm.held_out_loss(ours, text.held_out)),
+        "our loss": float(lm_steps.held_out_loss(ours, batch)),
         "their loss": float(wanted.loss),
     }
 

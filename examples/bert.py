@@ -1,7 +1,6 @@
 """A compact Flax NNX BERT for masked-language modelling, and its Hugging Face checkpoint format."""
 
 import dataclasses
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import safetensors.numpy
 from flax import nnx, traverse_util
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 import common
+from pretrained import Checkpoint, Key, require
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,77 +100,34 @@ _MODULES = {
 }
 
 
-def _stored_names(path: tuple[str, ...], layers: int) -> list[str]:
-    """A parameter's name in a checkpoint; one name per layer for a stack."""
-    if path == ("word_bias",):
-        return ["cls.predictions.bias"]
-    name = f"{_MODULES[path[-2]]}.{'bias' if path[-1] == 'bias' else 'weight'}"
-    if path[0] != "layers":
-        return [name]
-    return [f"bert.encoder.layer.{layer}.{name}" for layer in range(layers)]
+class Source(Checkpoint):
+    model_types = ("bert",)
 
+    def __init__(self, model: str) -> None:
+        super().__init__(model)
+        with self.explained():
+            given = vars(self.settings)
+            require(given, hidden_act=("gelu",), position_embedding_type=("absolute",))
+            require(given, tie_word_embeddings=(True,), is_decoder=(False,))
+            self.config = Config(**{name: given[name] for name in Config.__annotations__})
+            shapes = traverse_util.flatten_dict(abstract(self.config)[1])
+        self.shapes = {key: x.shape for key, x in shapes.items()}
 
-def load(model: str) -> tuple[Config, Tokenizer, dict[str, Any]]:
-    """Reads a model from a folder, or by name from Hugging Face. The weights are float32."""
+    def stored_names(self, key: Key) -> list[str]:
+        if key == ("word_bias",):
+            return ["cls.predictions.bias"]
+        name = f"{_MODULES[key[-2]]}.{'bias' if key[-1] == 'bias' else 'weight'}"
+        if key[0] != "layers":
+            return [name]
+        return [f"bert.encoder.layer.{i}.{name}" for i in range(self.config.num_hidden_layers)]
 
-    def file(name: str) -> str:
-        return str(Path(model, name)) if Path(model).is_dir() else hf_hub_download(model, name)
+    def is_spare(self, name: str) -> bool:
+        return not name.startswith("bert.encoder.")  # Such as the heads for other tasks.
 
-    try:
-        settings = json.loads(Path(file("config.json")).read_bytes())
-        needed = {"model_type": "bert", "hidden_act": "gelu", "position_embedding_type": "absolute"}
-        for key, value in (needed | {"tie_word_embeddings": True, "is_decoder": False}).items():
-            if settings.get(key, value) != value:
-                raise ValueError(f"its {key} is {settings[key]!r}, not {value!r}")
-        config = Config(**{k: v for k, v in settings.items() if k in Config.__annotations__})
-        tokenizer = Tokenizer.from_file(file("tokenizer.json"))
-        return (
-            config,
-            tokenizer,
-            _stack(safetensors.numpy.load_file(file("model.safetensors")), config),
-        )
-    except Exception as error:  # The tokenizers library raises plain Exception.
-        raise SystemExit(
-            f"Cannot load --model {model}: {error}\nGive the Hugging Face name of a BERT masked-"
-            "language model, or a folder with config.json, tokenizer.json and model.safetensors."
-        ) from None
+    def load(self) -> dict[str, Any]:
+        """All weights, in float32."""
+        self.open_weights()
+        return traverse_util.unflatten_dict({k: self.read(k).astype("f") for k in self.shapes})
 
-
-def _stack(stored: dict[str, np.ndarray], config: Config) -> dict[str, Any]:
-    # The original checkpoints call LayerNorm's parameters gamma and beta.
-    stored = {
-        k.replace(".gamma", ".weight").replace(".beta", ".bias"): v for k, v in stored.items()
-    }
-    if any(name.startswith(f"bert.encoder.layer.{config.num_hidden_layers}.") for name in stored):
-        raise ValueError("its weights have more layers than its config.json")
-    params = {}
-    for path, wanted in traverse_util.flatten_dict(abstract(config)[1]).items():
-        names = _stored_names(path, config.num_hidden_layers)
-        if missing := [name for name in names if name not in stored]:
-            raise ValueError(f"its weights lack {missing[0]}")
-        array = np.stack([stored[name] for name in names], dtype=np.float32)
-        params[path] = common.transposed(path, array if path[0] == "layers" else array[0])
-        if params[path].shape != wanted.shape:
-            raise ValueError(f"the shape of {names[0]} does not match its config.json")
-    return traverse_util.unflatten_dict(params)
-
-
-def save(folder: Path, config: Config, tokenizer: Tokenizer, params: dict[str, Any]) -> None:
-    """Writes a folder that `load` and the transformers library can read."""
-    stored: dict[str, np.ndarray] = {}
-    for path, array in traverse_util.flatten_dict(params).items():
-        array = common.transposed(path, np.asarray(array))
-        names = _stored_names(path, config.num_hidden_layers)
-        stored.update(zip(names, array if path[0] == "layers" else [array], strict=True))
-    common.write_checkpoint(folder, dataclasses.asdict(config) | {"model_type": "bert"}, stored)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    special = {
-        f"{name}_token": f"[{name.upper()}]" for name in ("unk", "pad", "cls", "sep", "mask")
-    }
-    tokenizer_settings = {
-        # This class takes tokenizer.json as it is. BertTokenizer would lower a cased model's text.
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
-        "model_max_length": config.max_position_embeddings,
-    } | {key: token for key, token in special.items() if tokenizer.token_to_id(token) is not None}
-    common.write_json(folder / "tokenizer_config.json", tokenizer_settings)
+    def save(self, folder: Path, params: dict[str, Any]) -> None:
+        self.export(folder, traverse_util.flatten_dict(params), np.float32)

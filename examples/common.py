@@ -1,11 +1,11 @@
 """What the examples share: text, flags, compute, sharding, files and plots."""
 
 import argparse
+import contextlib
 import hashlib
 import json
 import math
-import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -13,10 +13,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from matplotlib.figure import Figure
-from tokenizers import Tokenizer
+from matplotlib.ticker import EngFormatter
+
+in_bytes = EngFormatter("B", places=1)  # Writes a size as "1.5 GB".
 
 
 def read_text(path: Path | None) -> str:
@@ -36,23 +37,19 @@ def read_text(path: Path | None) -> str:
     return text
 
 
-def tokenize(text: str, tokenizer: Tokenizer) -> np.ndarray:
-    """All of the text, whatever the tokenizer is set to pad or truncate, with no tokens added."""
-    encoder = Tokenizer.from_str(tokenizer.to_str())  # A copy: the original may be exported.
-    encoder.no_padding()
-    encoder.no_truncation()
-    return np.array(encoder.encode(text, add_special_tokens=False).ids, np.int32)
-
-
 def split_rows(tokens: np.ndarray, length: int, unit: str) -> tuple[np.ndarray, np.ndarray]:
     """Cuts tokens into rows, and holds out every tenth: returns `(training, held_out)`."""
-    if len(tokens) < 10 * length:
-        raise SystemExit(
-            f"--text is too short: it has {len(tokens)} {unit}, and at least {10 * length} are "
-            "needed. Give a longer file."
-        )
+    require_ten_rows(len(tokens), 10 * length, unit)
     rows = tokens[: len(tokens) // length * length].reshape(-1, length)
     return np.delete(rows, np.s_[9::10], axis=0), rows[9::10]
+
+
+def require_ten_rows(found: int, needed: int, unit: str) -> None:
+    if found < needed:
+        raise SystemExit(
+            f"--text is too short: it has {found} {unit}, and at least {needed} are needed. Give a "
+            "longer file."
+        )
 
 
 def spread_rows(rows: np.ndarray, most: int) -> np.ndarray:
@@ -117,11 +114,6 @@ def shardings(tree: Any, mesh: Mesh) -> Any:
     return jax.tree.map(of_leaf, tree)
 
 
-def transposed(path: tuple[str, ...], array: np.ndarray) -> np.ndarray:
-    """PyTorch and Flax store a kernel's two axes in opposite order."""
-    return np.ascontiguousarray(array.swapaxes(-1, -2) if path[-1] == "kernel" else array)
-
-
 def hash_of(arrays: Iterable[np.ndarray]) -> str:
     digest = hashlib.sha256()
     for array in arrays:
@@ -133,13 +125,15 @@ def write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=1, ensure_ascii=False), encoding="utf-8")
 
 
-def write_checkpoint(folder: Path, config: dict[str, Any], weights: dict[str, np.ndarray]) -> None:
-    """Writes the two files from which the transformers library loads a model."""
-    folder.mkdir(exist_ok=True)
-    write_json(folder / "config.json", config)
-    safetensors.numpy.save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    # safetensors lets only the owner read its file, whatever the umask says.
-    shutil.copymode(folder / "config.json", folder / "model.safetensors")
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Orbax and safetensors raise no OSError for a full disk.
+        raise SystemExit(
+            f"Cannot write to {path}: {error}\nMake room there, or make it writable, and run the "
+            "same command again."
+        ) from None
 
 
 def make_folder(path: Path) -> None:
@@ -155,5 +149,6 @@ def new_plot(panels: int = 1) -> tuple[Figure, Any]:
 
 
 def save_plot(figure: Figure, path: Path) -> None:
-    figure.savefig(path, dpi=110)
+    with writing(path):
+        figure.savefig(path, dpi=110)
     print(f"Saved {path}")

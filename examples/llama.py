@@ -4,6 +4,7 @@ Its modules have the names that `transformers` gives them. The layers are stacke
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,10 @@ import optax
 from flax import nnx
 
 import common
+
+QUERIES_AT_A_TIME = 512  # So that the memory of attention grows with the length, not its square.
+LOGITS_AT_A_TIME = 2**26  # The loss goes in chunks of so many, but in no more than `MOST_CHUNKS`.
+MOST_CHUNKS = 8  # The chunks' gradients for the head are added up in the dtype of the products.
 
 
 class RopeScaling(NamedTuple):
@@ -53,6 +58,29 @@ def _rotated(x: jax.Array, config: Config) -> jax.Array:
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
 
+def _attended(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """Causal attention of `(rows, length, heads, head_dim)`, which never holds all its scores."""
+    if q.shape[1] <= QUERIES_AT_A_TIME:
+        return jax.nn.dot_product_attention(q, k, v, is_causal=True)
+    # Their gradients add up over all the queries, and should do that in float32.
+    wide, places = optax.tree.cast((k, v), jnp.float32), jnp.arange(q.shape[1])
+
+    @jax.checkpoint
+    def of_query(query_and_place: tuple[jax.Array, jax.Array]) -> jax.Array:
+        (query, place), (k, v) = query_and_place, optax.tree.cast(wide, q.dtype)
+        sees = (places <= place)[None, None, None]
+        return jax.nn.dot_product_attention(query[:, None], k, v, mask=sees)[:, 0]
+
+    by_place = jax.lax.map(of_query, (q.swapaxes(0, 1), places), batch_size=QUERIES_AT_A_TIME)
+    return by_place.swapaxes(0, 1)
+
+
+def through_layer(layer: "Layer", x: jax.Array) -> jax.Array:
+    """Computes in the dtype of `x`."""
+    cast: Any = optax.tree.cast(layer, x.dtype)
+    return cast(x)
+
+
 class Layer(nnx.Module):
     def __init__(self, config: Config, rank: int | None, dtype: Any, rngs: nnx.Rngs) -> None:
         def linear(name: str, inputs: int, outputs: int) -> nnx.Linear:
@@ -86,16 +114,17 @@ class Layer(nnx.Module):
         if self.config.normalises_heads:
             q, k = self.q_norm(q), self.k_norm(k)
         q, k = _rotated(q, self.config), _rotated(k, self.config)
-        attended = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+        attended = _attended(q, k, v)
         x += self.o_proj(attended.reshape(*x.shape[:2], -1))
         y = self.post_attention_layernorm(x)
         return x + self.down_proj(nnx.silu(self.gate_proj(y)) * self.up_proj(y))
 
 
 class Llama(nnx.Module):
-    """Takes rows without padding, and has no dropout. A `rank` gives each projection an adapter.
+    """Takes padding only at the end of a row, and has no dropout.
 
-    It stores its parameters in `dtype`, and computes in `compute`, by default the device's.
+    A `rank` gives each projection an adapter. It stores its parameters in `dtype`, and computes
+    in `compute`, by default the device's.
     """
 
     def __init__(
@@ -113,11 +142,37 @@ class Llama(nnx.Module):
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """The float32 logits of the token that follows each of these."""
-        # The cast also makes a copy, which `nnx.scan` needs if a JAX loop has closed over `self`.
-        cast: Any = optax.tree.cast(self, self.compute)
-        x = common.look_up(self.embed_tokens.embedding[...], tokens, self.compute)
-        stack = nnx.scan(lambda x, layer: layer(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
-        x = cast.norm(stack(x, cast.layers))
-        if self.config.tie_word_embeddings:
-            return (x @ cast.embed_tokens.embedding[...].T).astype(jnp.float32)
-        return cast.lm_head(x).astype(jnp.float32)
+        return self._head()(self.through_layers(self.embed(tokens)))
+
+    def embed(self, tokens: jax.Array) -> jax.Array:
+        # Only the rows that occur are widened, or the gradient would need a float32 table.
+        rows, places = jnp.unique(tokens, return_inverse=True, size=tokens.size)
+        return common.look_up(self.embed_tokens.embedding[...][rows], places, self.compute)
+
+    def through_layers(self, x: jax.Array) -> jax.Array:
+        """The backward pass keeps only each layer's input, and computes the rest again."""
+        again = jax.checkpoint(through_layer, prevent_cse=False)
+        return jax.lax.scan(lambda x, layer: (again(layer, x), None), x, self.layers)[0]
+
+    def loss(self, x: jax.Array, labels: jax.Array, weights: jax.Array) -> jax.Array:
+        """From the last layer's output: the weighted sum of a row's losses, averaged over rows."""
+        head, (rows, length) = self._head(), labels.shape
+
+        def at_place(x_and_labels: tuple[jax.Array, jax.Array]) -> jax.Array:
+            x, labels = x_and_labels
+            return optax.softmax_cross_entropy_with_integer_labels(head(x), labels)
+
+        chunks = min(-(-labels.size * self.config.vocab_size // LOGITS_AT_A_TIME), MOST_CHUNKS)
+        if chunks == 1:
+            return (at_place((x, labels)) * weights).sum() / rows
+        by_place = x.swapaxes(0, 1), labels.T
+        losses = jax.lax.map(jax.checkpoint(at_place), by_place, batch_size=-(-length // chunks))
+        return (losses.T * weights).sum() / rows
+
+    def _head(self) -> Callable[[jax.Array], jax.Array]:
+        """The function from the last layer's output to float32 logits."""
+        norm: Any = optax.tree.cast(self.norm, self.compute)
+        is_tied = self.config.tie_word_embeddings
+        kernel = (self.embed_tokens.embedding if is_tied else self.lm_head.kernel)[...]
+        kernel = kernel.astype(self.compute)
+        return lambda x: (norm(x) @ (kernel.T if is_tied else kernel)).astype(jnp.float32)

@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from tokenizers import Tokenizer
 
 import common
+import pretrained
 
 MASKED_SHARE = 0.15
 
@@ -17,13 +17,13 @@ class Batch(NamedTuple):
 
 
 class MaskedText:
-    def __init__(self, text: str, tokenizer: Tokenizer, length: int) -> None:
-        special: list[Any] = [tokenizer.token_to_id(x) for x in ("[CLS]", "[SEP]", "[MASK]")]
+    def __init__(self, text: str, tokenizer: Any, length: int) -> None:
+        special: list[Any] = [*map(tokenizer.get_vocab().get, ("[CLS]", "[SEP]", "[MASK]"))]
         if None in special:
             raise SystemExit("The tokenizer of --model needs the tokens [CLS], [SEP] and [MASK].")
         self._start, self._end, self._mask = special
-        self._vocabulary = tokenizer.get_vocab_size()
-        tokens = common.tokenize(text, tokenizer)
+        self._vocabulary = len(tokenizer)
+        tokens = pretrained.tokenize(text, tokenizer)
         self.training, self._held_out = common.split_rows(tokens, length - 2, "tokens")
 
     def batch(self, seed: int, step: int, shape: tuple[int, ...]) -> Batch:

@@ -113,7 +113,7 @@ def train(args: argparse.Namespace, config: bert.Config, weights: Any, text: Mas
             batches = text.batch(args.seed, i, (args.accumulate, args.batch))
             params, state, history["loss"][i] = step(params, state, batches)
             if not np.isfinite(history["loss"][i]):
-                raise SystemExit(f"The loss is not finite at step {i + 1}. Lower --learning-rate.")
+                checkpoints.stop_for_divergence(i + 1)
             ratios = ratios_of(state, params)["layers"]
             history["ratios"][i] = [ratios[name]["kernel"] for name in PLOTTED]
             bar.set_postfix(loss=f"{history['loss'][i]:.3f}")
@@ -145,20 +145,23 @@ def main(argv: list[str] | None = None) -> None:
     args = argument_parser().parse_args(argv)
     common.check_batch(args.batch)
     raw_text = common.read_text(args.text)
-    config, tokenizer, weights = bert.load(args.model)
+    source = bert.Source(args.model)
+    config, weights = source.config, source.load()
     if not 3 <= args.length <= config.max_position_embeddings:
         raise SystemExit(f"--length must be from 3 to {config.max_position_embeddings}.")
-    text = MaskedText(raw_text, tokenizer, args.length)
+    text = MaskedText(raw_text, source.tokenizer, args.length)
 
     free = ("text", "model", "out", "save_every", "compute")
     settings = {k: v for k, v in vars(args).items() if k not in free} | dataclasses.asdict(config)
     for name, arrays in (("text", [text.training]), ("model", jax.tree.leaves(weights))):
         settings[f"{name} hash"] = common.hash_of(arrays)
-    resuming.claim_folder(args.out, settings)
+    resuming.claim_folder(args.out, settings, args.out / "checkpoints")
+    # Two checkpoints of 14 bytes for each parameter, and an export of 4.
+    resuming.require_room(args.out, 32 * optax.tree.size(weights))
 
     masters, history = train(args, config, weights, text)
     print("Held-out loss: {:.4f} -> {:.4f}".format(*history["held_out"]))
-    bert.save(args.out / "model", config, tokenizer, masters)
+    source.save(args.out / "model", masters)
     print(f"Saved float32 weights in {args.out / 'model'}")
     plot(history, args.out / "training.png")
 

@@ -2,6 +2,7 @@
 
 from optax_lamb import ops
 from optax_lamb._format import (
+    LayerwiseState,
     LossScaleState,
     MasterWeightsState,
     MomentumSgdState,
@@ -9,6 +10,7 @@ from optax_lamb._format import (
     PackedAdamState,
     TrustRatioState,
 )
+from optax_lamb._layerwise.trainer import layerwise
 from optax_lamb._norms import tree_norms
 from optax_lamb._optimizers.adam import scale_by_adam
 from optax_lamb._optimizers.adamw import adamw
@@ -27,6 +29,7 @@ from optax_lamb._wrappers.master_weights import with_master_weights
 
 __version__ = "0.2.0"
 __all__ = [
+    "LayerwiseState",
     "LossScaleState",
     "MasterWeightsState",
     "MomentumSgdState",
@@ -39,6 +42,7 @@ __all__ = [
     "convert_state",
     "exclude_by_name",
     "lamb",
+    "layerwise",
     "loss_scale",
     "master_params",
     "momentum_sgd",

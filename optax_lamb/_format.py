@@ -88,6 +88,24 @@ class LossScaleState(NamedTuple):
     inner_state: Tree
 
 
+class LayerwiseState(NamedTuple):
+    """The state of `layerwise`: two states of its optimizer, each for one half of the parameters.
+
+    Attributes:
+        shared_state: For the shared leaves, with an `optax.MaskedNode` for each of the others.
+        layers_state: The other way round. Its arrays are stacked like the layers, but a scalar that
+            belongs to no leaf, such as a count, is kept once.
+
+    >>> trainer = optax_lamb.layerwise(optax_lamb.adamw(1e-3), *[lambda *_: 0.0] * 3)
+    >>> state = trainer.init((jnp.ones(4), jnp.ones((12, 4))))
+    >>> optax.tree.get(state.layers_state, "mu")[1].shape
+    (12, 4)
+    """
+
+    shared_state: Tree
+    layers_state: Tree
+
+
 class Packed2AdamState(NamedTuple):
     """Takes the place of `optax.ScaleByAdamState` with `moment_dtype="packed2"`.
 

@@ -15,8 +15,8 @@ UNIT = 2.0**32  # Norms are given in this unit, so that no finite array has an i
 _SHRINK_BITS = 96  # Times 2**-96, no float32 is large enough for a sum of squares to overflow.
 
 
-class _Norm(Rule):
-    """Measures the norm of `function(leaf, *scalars)`. The leaf arrives as `x.grad`."""
+class _SumOfSquares(Rule):
+    """Measures the sum of `function(leaf, *scalars)**2`. The leaf arrives as `x.grad`."""
 
     scalars: tuple[Scalar | None, ...]
     function: Callable[..., Array] = static(jnp.asarray)
@@ -24,15 +24,15 @@ class _Norm(Rule):
     def norm_operands(self, x: Values) -> list[Array]:
         return [self.function(x.grad, *self.scalars)]
 
-    def measure(self, norms: Sequence[Array]) -> Array:
-        return norms[0]
+    def measure(self, sums_of_squares: Sequence[Array]) -> Array:
+        return sums_of_squares[0]
 
     def step(self, x: Values, ratio: Scalar) -> Array:
         return jnp.zeros(())  # Only the measures are used.
 
 
-class _NormInUnits(_Norm):
-    """Measures the norm in multiples of `UNIT`.
+class _NormInUnits(_SumOfSquares):
+    """Measures the norm instead, in multiples of `UNIT`.
 
     The squares of a finite array can overflow. So it also takes the norm of a shrunken copy, and
     uses that if the first norm is infinite.
@@ -49,8 +49,8 @@ class _NormInUnits(_Norm):
         (operand,) = super().norm_operands(x)
         return [operand, operand * self.shrink ** _times_to_shrink(operand)]
 
-    def measure(self, norms: Sequence[Array]) -> Array:
-        plain, shrunken = norms
+    def measure(self, sums_of_squares: Sequence[Array]) -> Array:
+        plain, shrunken = map(root, sums_of_squares)
         rescued = shrunken * (2.0 ** (_SHRINK_BITS * _times_to_shrink(plain)) / UNIT)
         return jnp.where(jnp.isinf(plain), rescued, plain / UNIT)
 
@@ -79,8 +79,8 @@ def any_nonzero(
     function: Callable[..., Array], tree: Params, axis_name: PerLeaf, *scalars: Scalar
 ) -> Array:
     """Whether `function(leaf, *scalars)`, an array of 0s and 1s, has a 1 anywhere in the tree."""
-    norms = _measures_in_one_array(_Norm(scalars, function), tree, axis_name)
-    return compute_once(norms.sum()) > 0
+    counts = _measures_in_one_array(_SumOfSquares(scalars, function), tree, axis_name)
+    return compute_once(counts.sum()) > 0
 
 
 def global_norm(

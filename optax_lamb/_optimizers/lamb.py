@@ -34,8 +34,8 @@ class LambRule(Rule):
     def norm_operands(self, x: Values) -> tuple[Array, Array]:
         return x.weight, self.u(x)
 
-    def measure(self, norms: Sequence[Array]) -> Array:
-        weight_norm, direction_norm = norms
+    def measure(self, sums_of_squares: Sequence[Array]) -> Array:
+        weight_norm, direction_norm = map(formulas.root, sums_of_squares)
         return trust_ratio(weight_norm, direction_norm, self.limits)
 
     def step(self, x: Values, ratio: Scalar) -> Array:

@@ -12,7 +12,7 @@ from optax_lamb._engine.callers import warn_of_missing_masters
 from optax_lamb._engine.driver import required_params, step_leaves, updates_tree
 from optax_lamb._engine.skipping import Skip
 from optax_lamb._format import TrustRatioState
-from optax_lamb._math.formulas import Bounds, Scalar, TrustLimits, cast_like, trust_ratio
+from optax_lamb._math.formulas import Bounds, Scalar, TrustLimits, cast_like, root, trust_ratio
 from optax_lamb._step import Rule, Stages, Values
 from optax_lamb._tree import Params, Tree
 from optax_lamb._tree.per_leaf import PerLeaf
@@ -27,7 +27,8 @@ class TrustRule(Rule):
     def norm_operands(self, x: Values) -> tuple[Array, Array]:
         return x.weight, x.grad
 
-    def measure(self, norms: Sequence[Array]) -> Array:
+    def measure(self, sums_of_squares: Sequence[Array]) -> Array:
+        norms = map(root, sums_of_squares)
         weight_norm, update_norm = (jnp.maximum(x, cast_like(x, self.min_norm)) for x in norms)
         return trust_ratio(weight_norm, update_norm, self.limits)
 

@@ -31,8 +31,8 @@ class Fingerprint(NamedTuple):
         return cls(formula, frozenset(own).union(*(x.operations for x in inputs)))
 
 
-def of_results(program: ClosedJaxpr, labels: Sequence[Hashable]) -> list[Fingerprint]:
-    """Inputs with equal labels count as equal."""
+def of_results(program: ClosedJaxpr, given: Sequence[Fingerprint]) -> list[Fingerprint]:
+    """The fingerprint of each result, from those that are `given` for the inputs."""
 
     @functools.cache  # A jitted function is called for many leaves.
     def run(program: Any, *inputs: Fingerprint) -> list[Fingerprint]:
@@ -62,7 +62,7 @@ def of_results(program: ClosedJaxpr, labels: Sequence[Hashable]) -> list[Fingerp
         whole = Fingerprint.of((name, str(options)), inputs, _arithmetic_of(operation))
         return [Fingerprint.of(i, [whole]) for i in range(len(operation.outvars))]
 
-    return run(program, *(Fingerprint(hash(x)) for x in labels))
+    return run(program, *given)
 
 
 def _arithmetic_of(operation: JaxprEqn) -> Iterable[Hashable]:

@@ -57,10 +57,10 @@ class Stack:
                 raise
             self._bind_axis(axis[1])
             return self.fingerprints(shapes)
-        labels = [(kind, x) for kind in ("weight", "grad") for x in jax.tree.leaves(shapes)]
-        found = jax.tree.unflatten(
-            jax.tree.structure(results), fingerprints.of_results(program, labels)
-        )
+        leaves = jax.tree.leaves(shapes)
+        inputs = [Fingerprint(hash((kind, x))) for kind in ("weight", "grad") for x in leaves]
+        structure = jax.tree.structure(results)
+        found = jax.tree.unflatten(structure, fingerprints.of_results(program, inputs))
         return {k: Fingerprint.of(tuple(x), list(x.values()), own=x) for k, x in found.items()}
 
     def _step(self, run: _Run, grads: dict[str, Array]) -> _Run:

@@ -63,7 +63,8 @@ def choose(real: Shapes, wanted: Fingerprints, trace: Callable[[Shapes], Fingerp
             break
         unlike = {name for name in half if found[name].operations != wanted[name].operations}
         judged = [name for name in half if name not in unlike]
-        best = StandIns({name: shapes[name] for name in first_with.values()}, name_for, judged)
+        if len(judged) > len(best.judged):
+            best = StandIns({name: shapes[name] for name in first_with.values()}, name_for, judged)
         if not unlike:
             break
     return best

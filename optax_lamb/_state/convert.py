@@ -236,7 +236,8 @@ class _Conversion:
 
     def _carry_logged_ratios(self, at: int) -> None:
         """Looks up each leaf's last ratio in the old logs, by the `leaf_ids` at this index."""
-        if logs := find_parts(self.state, TrustRatioState):
+        logs = find_parts(self.state, TrustRatioState)
+        if logs and self.arrays[at].ndim == 2:  # The stacked log of `layerwise` starts afresh.
             ratios, _ = logged_ratios(jax.tree.map(on_device, logs), self.arrays[at])
             self.arrays[self._index_of(self.new[at].part, "ratios")] = ratios
 

@@ -1,5 +1,6 @@
 """Reading trust ratios and the loss scale from any nesting of Optax states."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -27,16 +28,28 @@ def trust_ratios(state: Tree, params: Tree) -> Tree:
     """
     logs = require_parts(state, TrustRatioState, "`lamb` or `scale_by_trust_ratio`")
     tree = Params(params, allow_quantized=True)
-    ratios, has_all = logged_ratios(logs, leaf_ids(list(tree.leaves)))
+    ids, stacked = leaf_ids(list(tree.leaves)), [log for log in logs if log.ratios.ndim > 1]
+    ratios, has_all = logged_ratios(logs, ids)
+    found = dict(zip(tree.leaves, ratios, strict=True))
+    if (
+        stacked
+    ):  # `layerwise` keeps a log for each layer. The layers are the second half of `params`.
+        by_layer, has_all_of_layer = jax.vmap(logged_ratios, (0, None))(stacked, ids)
+        has_all &= has_all_of_layer.all()
+        found |= {k: x for k, x in zip(found, by_layer.T, strict=True) if tree.paths[k][0] == "1"}
     if not is_traced(has_all) and not has_all:
         raise ValueError(f"The state logs ratios of leaves that `params` lacks. {WRONG_PARAMS}")
     # The log of an empty group has only its constant 1, and may have no dictionary of layers.
-    layered = {k: x for log in logs if len(log.ratios) > 1 for k, x in log.layer_ratios.items()}
-    return tree.unflatten(dict(zip(tree.leaves, ratios, strict=True)) | layered)
+    logs = [log for log in logs if log.ratios.shape[-1] > 1]
+    return tree.unflatten(found | {k: x for log in logs for k, x in log.layer_ratios.items()})
 
 
 def logged_ratios(logs: list[TrustRatioState], ids: Array | np.ndarray) -> tuple[Array, Array]:
-    """The ratios of the leaves with these `ids`, and whether the logs have no other leaves."""
+    """The ratios of the leaves with these `ids`, and whether the logs have no other leaves.
+
+    It passes over the stacked logs of `layerwise`.
+    """
+    logs = [log for log in logs if log.ratios.ndim == 1]
     known = jnp.concatenate([log.leaf_ids[1:] for log in logs])
     logged = jnp.concatenate([log.ratios[1:] for log in logs])
     matches = (known[None] == ids[:, None]).all(axis=-1)

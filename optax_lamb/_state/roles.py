@@ -7,7 +7,7 @@ import enum
 
 import optax
 
-from optax_lamb._format import LossScaleState, MasterWeightsState, TrustRatioState
+from optax_lamb._format import LayerwiseState, LossScaleState, MasterWeightsState, TrustRatioState
 
 
 class Role(enum.Enum):
@@ -23,6 +23,7 @@ class Role(enum.Enum):
 INJECTED = (optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState)
 # The fields in which a wrapper keeps another optimizer's state.
 INNER_FIELDS = {"inner_state", "inner_opt_state", "base_optimizer_state", "fast_state", "opt_state"}
+INNER_FIELDS |= set(LayerwiseState._fields)
 
 # Optax's classes and fields go by name, since some are private, and older releases lack others.
 _OPTAX_FIELDS = {

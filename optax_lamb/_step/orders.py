@@ -63,5 +63,6 @@ def _run_plainly(stages: Stages, leaf: Leaf) -> tuple[LeafResult, Array | None]:
     leaf, measure = stages.update_buffers(leaf), None
     if layout := leaf.layout:
         sums = [square(x).sum(layout.summed_axes) for x in stages.norm_operands(leaf)]
-        measure = stages.measure(lax.psum(sums, layout.axis_names) if layout.axis_names else sums)
+        sums = lax.psum(sums, layout.axis_names) if layout.axis_names else sums
+        measure = stages.rule.measure(sums)
     return stages.finish(leaf, measure), measure

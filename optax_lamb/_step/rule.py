@@ -65,11 +65,11 @@ class Rule(Record):
         return x.buffers
 
     def norm_operands(self, x: Values) -> Sequence[Array]:
-        """One or two arrays, shaped like the leaf, whose norms are given to `measure`."""
+        """One or two arrays, shaped like the leaf, whose squares are summed for `measure`."""
         raise NotImplementedError
 
-    def measure(self, norms: Sequence[Array]) -> Array:
-        """The trust ratio, or whatever else the norms are for. It gets those of many leaves."""
+    def measure(self, sums_of_squares: Sequence[Array]) -> Array:
+        """The trust ratio, or whatever else the sums are for. It gets those of many leaves."""
         raise NotImplementedError
 
     def step(self, x: Values, ratio: Scalar) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from optax_lamb._math.array_types import is_half, sharded_like
-from optax_lamb._math.formulas import cast_like, root
+from optax_lamb._math.formulas import cast_like
 from optax_lamb._math.fusion import salted
 from optax_lamb._math.randomness import Dice
 from optax_lamb._step.rule import Record, Rule, Values, static
@@ -79,9 +79,6 @@ class Stages(Record):
     def norm_operands(self, leaf: Leaf) -> Sequence[Array]:
         rule, x = self._decode(leaf, for_norm=True)
         return rule.norm_operands(x)
-
-    def measure(self, sums_of_squares: Sequence[Array]) -> Array:
-        return self.rule.measure([root(x) for x in sums_of_squares])
 
     def finish(self, leaf: Leaf, measure: Array | None) -> LeafResult:
         rule, x = self._decode(leaf)

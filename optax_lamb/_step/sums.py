@@ -101,7 +101,7 @@ def measures_of(stages: Stages, partial_sums: Sequence[Sequence[Array]], layout:
     totals = [long_sum(jnp.stack(x), axes).squeeze(axes) for x in zip(*partial_sums, strict=True)]
     if jnp.iscomplexobj(totals[0]):
         totals = [totals[0].real, totals[0].imag]
-    return stages.measure(lax.psum(totals, names) if names else totals)
+    return stages.rule.measure(lax.psum(totals, names) if names else totals)
 
 
 def between_passes(measures: Array, leaves: list[Leaf]) -> tuple[Array, list[Leaf]]:

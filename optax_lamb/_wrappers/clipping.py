@@ -48,25 +48,26 @@ def rescale_and_clip(
         tree = Params(updates)
         factors: Sequence[Array] = ()
         if max_norm is not None:
-            norm = norms.global_norm(_clipped, tree, axis_name, rescale, max_abs)
-            factors = _shrink_factors(norm, max_norm)
-        clipped = {name: _clipped(x, rescale, max_abs, factors) for name, x in tree.floats.items()}
+            norm = norms.global_norm(rescaled, tree, axis_name, rescale, max_abs)
+            factors = shrink_factors(norm, max_norm)
+        clipped = {name: rescaled(x, rescale, max_abs, factors) for name, x in tree.floats.items()}
         return tree.unflatten(tree.leaves | clipped), state
 
     return optax.GradientTransformationExtraArgs(lambda _: optax.EmptyState(), update)
 
 
 @jax.jit
-def _clipped(
+def rescaled(
     grad: Array, rescale: Scalar, max_abs: Scalar | None, factors: Sequence[Array] = ()
 ) -> Array:
+    """One gradient, widened, rescaled and limited, and then multiplied by each of the factors."""
     grad = formulas.rescale_and_limit(widen(grad), rescale, max_abs)
     for factor in formulas.cast_like(grad, factors):
         grad *= factor
     return grad
 
 
-def _shrink_factors(norm_in_units: Array, max_norm: Scalar) -> tuple[Array, Array]:
+def shrink_factors(norm_in_units: Array, max_norm: Scalar) -> tuple[Array, Array]:
     """Two factors whose product brings the norm down to `max_norm`.
 
     For a huge norm, a single factor could underflow. So the first brings it down to a waypoint that

@@ -13,7 +13,7 @@ from optax_lamb._optimizers.lamb import DecoupledLambRule, LambRule
 
 PACKAGE = Path(optax_lamb.__file__).parent
 LAYERS = ["_math", "_tree", "_format.py", "_store", "_checks.py", "_step", "_norms.py", "_engine"]
-LAYERS += ["_optimizers", "_state", "_wrappers", "_precision", "ops.py"]
+LAYERS += ["_optimizers", "_state", "_wrappers", "_precision", "_layerwise", "ops.py"]
 TEXTS = {path: path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py")}
 
 

@@ -12,7 +12,6 @@ import optax
 import pytest
 import safetensors.numpy
 import transformers
-from tokenizers import Tokenizer
 
 import bert
 import bert_drift
@@ -23,18 +22,6 @@ from helpers import assert_close, assert_same_bits
 
 WORDS = ["[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "cat", "sat", "on", "a", "café", "mat"]
 CONFIG = bert.Config(len(WORDS), 16, 2, 2, 32, 16)
-TOKENIZER = {
-    "version": "1.0",
-    "added_tokens": [],
-    "pre_tokenizer": {"type": "BertPreTokenizer"},
-    "model": {
-        "type": "WordPiece",
-        "unk_token": "[UNK]",
-        "continuing_subword_prefix": "##",
-        "max_input_chars_per_word": 100,
-        "vocab": {word: i for i, word in enumerate(WORDS)},
-    },
-}
 
 
 def flags(folder, out, *others):
@@ -42,6 +29,10 @@ def flags(folder, out, *others):
     sizes = ["--steps", 12, "--save-every", 5, "--length", 12, "--learning-rate", 0.05]
     sizes += ["--compute", "bfloat16"]  # As on an accelerator.
     return list(map(str, [*paths, *sizes, *others]))
+
+
+def load(folder):
+    return bert.Source(str(folder)).load()
 
 
 def contents(folder):
@@ -55,8 +46,13 @@ def folder(tmp_path_factory):
     params = jax.tree.map(
         lambda x: rng.normal(0, 0.5, x.shape).astype("f"), bert.abstract(CONFIG)[1]
     )
-    (folder / "tokenizer.json").write_text(json.dumps(TOKENIZER))
-    bert.save(folder / "model", CONFIG, Tokenizer.from_file(str(folder / "tokenizer.json")), params)
+    model = folder / "model"
+    transformers.BertConfig(**dataclasses.asdict(CONFIG)).save_pretrained(model)
+    vocabulary = {word: i for i, word in enumerate(WORDS)}
+    transformers.BertTokenizer(vocabulary, do_lower_case=False, pad_token="[UNK]").save_pretrained(
+        model
+    )
+    bert.Source(str(model)).save(model, params)
     (folder / "text").write_text("the cat sat on the café mat\n" * 200, encoding="utf-8")
     (folder / "short").write_text("the cat")
     train_bert.main(flags(folder, folder / "run"))
@@ -67,7 +63,8 @@ def test_it_learns_and_exports_float32_masters_that_follow_fp32(folder, capsys):
     bert_drift.main(flags(folder, folder / "run", "--only", "3-byte"))
     rows = [line.split()[-2] for line in capsys.readouterr().out.splitlines()[-3:]]
     start, fp32, packed = map(float, rows)
-    _, tokenizer, exported = bert.load(str(folder / "run/model"))
+    source = bert.Source(str(folder / "run/model"))
+    tokenizer, exported = source.tokenizer, source.load()
     text = masked_text.MaskedText((folder / "text").read_text("utf-8"), tokenizer, 12)
     loss = train_bert.held_out_loss(bert.abstract(CONFIG)[0], exported, text.held_out(128))
     assert fp32 < 0.9 * start
@@ -98,7 +95,7 @@ def test_the_step_compiles_for_an_h100(h100):
 
 
 def test_the_tables_gradients_add_up_over_thousands_of_tokens(folder):
-    params = optax.tree.cast(bert.load(str(folder / "model"))[2], jnp.bfloat16)
+    params = optax.tree.cast(load(folder / "model"), jnp.bfloat16)
     batch = masked_text.Batch(*(np.full((2048, n), 1) for n in (4, 1, 1)))
     found, wanted = (
         jax.jit(jax.grad(functools.partial(train_bert.loss_of, bert.abstract(CONFIG, x)[0])))(
@@ -136,7 +133,7 @@ def test_an_interrupted_run_resumes_bit_for_bit(folder, tmp_path, monkeypatch, c
         train_bert.main(flags(folder, tmp_path))
     train_bert.main(flags(folder, tmp_path))
     assert "Resuming after step 5" in capsys.readouterr().out
-    assert_same_bits(*(bert.load(str(run / "model"))[2] for run in (tmp_path, folder / "run")))
+    assert_same_bits(*(load(run / "model") for run in (tmp_path, folder / "run")))
 
 
 def test_gamma_and_beta_are_layer_norm_parameters(folder, tmp_path):
@@ -147,7 +144,7 @@ def test_gamma_and_beta_are_layer_norm_parameters(folder, tmp_path):
         for k, v in stored.items()
     }
     safetensors.numpy.save_file(renamed, path)
-    assert_same_bits(bert.load(str(path.parent))[2], bert.load(str(folder / "model"))[2])
+    assert_same_bits(load(path.parent), load(folder / "model"))
 
 
 @pytest.mark.parametrize(
@@ -173,13 +170,14 @@ def test_mistakes_get_a_message_and_overwrite_nothing(folder, flag, value, messa
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"num_hidden_layers": 1}, "more layers"),
-        ({"hidden_size": 8}, "shape"),
+        ({"num_hidden_layers": 1}, "no place for bert.encoder.layer.1"),
+        ({"hidden_size": 8}, r"is \[.*16\], not \[.*8\]"),
         ({"hidden_act": "relu"}, "hidden_act"),
     ],
 )
 def test_a_config_must_fit_its_weights(folder, tmp_path, change, message):
     model = shutil.copytree(folder / "model", tmp_path / "model")
-    (model / "config.json").write_text(json.dumps(dataclasses.asdict(CONFIG) | change))
+    settings = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(settings | change))
     with pytest.raises(SystemExit, match=message):
-        bert.load(str(model))
+        load(model)

@@ -1,8 +1,6 @@
 """The language-model example on a tiny model, on all devices and without a network."""
 
-import contextlib
-import functools
-import io
+import errno
 import json
 import os
 import re
@@ -10,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -19,18 +18,33 @@ import safetensors.numpy
 import transformers
 from flax import nnx
 
+import common
 import finetune_lm
+import fitting
+import llama
 import llama_files
 import lm_gain
+import lm_steps
+import optax_lamb
+import resuming
 import tiny_llama
 from compute import assert_compiles_for_an_h100, dtypes_of_products
-from helpers import assert_same_bits
+from helpers import assert_close, assert_same_bits
+from lm_runs import (
+    TEXT,
+    contents,
+    exported_loss,
+    flags,
+    gains,
+    inputs,
+    mesh,
+    metrics_of,
+    printed,
+    weights,
+)
+from lora import merge_adapters
 from manual import ROOT
 
-pytestmark = pytest.mark.skipif(
-    not hasattr(nnx.Variable, "set_value"), reason="The example needs a later Flax."
-)
-TEXT = "the cat sat on the café mat\n\n" * 200
 OTHER_FILES = ("tokenizer.model", "additional_chat_templates/tools.jinja")
 KILLED_AT_STEP_7 = """
 import os, signal, sys, finetune_lm
@@ -40,47 +54,6 @@ def killing(self, seed, step, rows):
 finetune_lm.Text.batch = killing
 finetune_lm.main(sys.argv[1:])
 """
-
-
-def flags(folder, out, *others):
-    paths = ["--model", folder / "model", "--text", folder / "text", "--out", out]
-    sizes = ["--steps", 12, "--save-every", 5, "--evaluate-every", 4, "--length", 12]
-    sizes += ["--compute", "float32"]  # A later flag overrules it.
-    return list(map(str, [*paths, *sizes, *others]))
-
-
-def printed(arguments):
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        finetune_lm.main(arguments)
-    return output.getvalue()
-
-
-def gains(output):
-    found = re.findall(r"(\S+): held-out loss (\S+) -> (\S+)", output)
-    return {name: float(start) - float(end) for name, start, end in found}
-
-
-def exported_loss(output):
-    return float(re.search(r"weights with a held-out loss of (\S+)", output)[1])
-
-
-def weights(folder):
-    return safetensors.numpy.load_file(folder / "model/model.safetensors")
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def mesh():
-    return jax.sharding.Mesh(jax.devices(), ("data",))
-
-
-def inputs(arguments):
-    args = finetune_lm.argument_parser().parse_args(arguments)
-    source, text = finetune_lm.read_inputs(args)
-    source.open_weights()
-    return args, source, text
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +83,7 @@ def test_the_bf16_model_gains_as_fp32_does_only_with_dither(folder, capsys):
     assert (folder / "run/comparison.png").read_bytes().startswith(b"\x89PNG")
     lm_gain.main(flags(folder, folder, "--after", 12, "--only", "3-byte", "3-byte-undithered"))
     shares = dict(re.findall(r"(\S+) +12 +\S+ +(\S+)", capsys.readouterr().out))
-    assert float(shares["3-byte"]) == pytest.approx(100 * gain["3-byte"] / gain["optax-fp32"], 0.01)
+    assert float(shares["3-byte"]) == pytest.approx(100, rel=0.1)
     assert float(shares["3-byte-undithered"]) < 50
 
 
@@ -123,10 +96,10 @@ def test_the_benchmark_compares_lamb_layer_by_layer(folder, capsys):
 
 def test_the_printed_sizes_are_those_of_the_arrays(folder):
     args, source, _ = inputs(flags(folder, folder))
-    _, graph, *state = finetune_lm.start(args, source, finetune_lm.plan_runs(args)[0], mesh())
-    model, optimizer = nnx.merge(graph, *state)
+    stepper = finetune_lm.plan_runs(args, source.config)["3-byte"]
+    changing, _ = finetune_lm.start(args, source, stepper, mesh())
     output = (folder / "printed").read_text()
-    for name, tree in (("Parameters", model), ("Optimizer state", optimizer.opt_state)):
+    for name, tree in (("Parameters", changing[0]), ("Optimizer state", changing[1]["opt_state"])):
         arrays = jax.tree.leaves(tree)
         total = sum(x.nbytes for x in arrays)
         each = sum(x.addressable_shards[0].data.nbytes for x in arrays)
@@ -162,7 +135,11 @@ LLAMA3 |= {"rope_type": "llama3", "original_max_position_embeddings": 32}
 VARIANTS = {
     "llama3, in shards": {"rope_scaling": LLAMA3, "tie_word_embeddings": False, "shards": 3},
     "biases, in float32": {"attention_bias": True, "mlp_bias": True, "dtype": np.float32},
-    "linear": {"rope_scaling": {"type": "linear", "factor": 4.0}, "rms_norm_eps": 0.1},
+    "linear": {
+        "rope_scaling": {"type": "linear", "factor": 4.0},
+        "rms_norm_eps": 0.1,
+        "partial_rotary_factor": None,
+    },
     "mistral": {"model_type": "mistral", "sliding_window": 12, "dtype": np.float16},
     "qwen2": {
         "model_type": "qwen2",
@@ -180,11 +157,13 @@ def test_logits_match_transformers(folder, tmp_path, parity, name):
 
 
 @pytest.mark.parametrize(
-    "adapters", [(), ("--lora", 2, "--learning-rate", 2e-3)], ids=["all", "lora"]
+    "options",
+    [(), ("--lora", 2, "--learning-rate", 2e-3), ("--layerwise",)],
+    ids=["all", "lora", "layerwise"],
 )
-def test_in_bf16_compute_it_trains_resumes_and_exports(folder, tmp_path, adapters):
+def test_in_bf16_compute_it_trains_resumes_and_exports(folder, tmp_path, options):
     broken, whole = (
-        flags(folder, tmp_path / x, "--compute", "bfloat16", "--learning-rate", 3e-4, *adapters)
+        flags(folder, tmp_path / x, "--compute", "bfloat16", "--learning-rate", 3e-4, *options)
         for x in ("broken", "whole")
     )
     output = printed(whole)
@@ -193,16 +172,15 @@ def test_in_bf16_compute_it_trains_resumes_and_exports(folder, tmp_path, adapter
     assert_same_bits(weights(tmp_path / "broken"), weights(tmp_path / "whole"))
     args, source, text = inputs(flags(folder, folder, "--model", tmp_path / "whole/model"))
     export = finetune_lm.load_model(args, source, jnp.bfloat16, mesh())
-    in_float32 = float(finetune_lm.held_out_loss(export, text.held_out))
+    in_float32 = float(lm_steps.held_out_loss(export, text.held_out(16)))
     assert gains(output)["3-byte"] > 0.1
     assert exported_loss(output) == pytest.approx(in_float32, abs=0.1 * gains(output)["3-byte"])
 
 
 def step_and_arguments(folder, *others):
     args, source, text = inputs(flags(folder, folder, *others))
-    _, graph, *state = finetune_lm.start(args, source, finetune_lm.plan_runs(args)[0], mesh())
-    step = jax.jit(functools.partial(finetune_lm.train_step, graph))
-    return step, *state, text.batch(0, 1, args.batch)
+    stepper = finetune_lm.plan_runs(args, source.config)["3-byte"]
+    return jax.jit(stepper.step), *stepper.shapes(), text.batch(0, 1, args.batch)
 
 
 @pytest.mark.parametrize(("compute", "wanted"), [("float32", "f32"), ("bfloat16", "bf16")])
@@ -227,6 +205,9 @@ def test_a_killed_run_resumes_bit_for_bit(folder, tmp_path):
     assert "Resuming after step 5" in printed([*arguments, "--steps", "9"])
     assert "Resuming after step 9" in printed(arguments)
     assert_same_bits(weights(tmp_path / "run"), weights(folder / "run"))
+    found, wanted = (metrics_of(x / "run") for x in (tmp_path, folder))
+    assert [x["step"] for x in found] == list(range(13))
+    assert [x.get("loss") for x in found] == [x.get("loss") for x in wanted]
 
 
 def test_a_checkpoint_of_another_mode_is_refused(folder, tmp_path, monkeypatch):
@@ -257,21 +238,27 @@ def test_merging_keeps_a_product_that_rounding_to_nearest_would_drop(folder):
     for variable, value in ((up.kernel, 1), (up.lora.lora_a, 1), (up.lora.lora_b, 2**-9)):
         variable.set_value(jnp.full_like(variable[...], value))
     assert jnp.bfloat16(1 + 2**-9) == 1
-    merged = finetune_lm.merge_adapters(model, 0).layers.up_proj.kernel[...]
+    merged = merge_adapters(model, 0).layers.up_proj.kernel[...]
     assert np.float64(merged).mean() - 1 == pytest.approx(2**-9, rel=0.1)
 
 
-@pytest.mark.parametrize("is_finer", [True, False])
+@pytest.mark.parametrize(
+    ("is_finer", "options"), [(True, ()), (True, ("--layerwise",)), (False, ())]
+)
 def test_a_float32_checkpoint_starts_the_masters_unless_it_is_bf16_in_disguise(
-    folder, tmp_path, is_finer
+    folder, tmp_path, is_finer, options
 ):
     path = tiny_llama.write(tmp_path / "model", np.float32 if is_finer else jnp.bfloat16)
     stored = {k: np.float32(x) for k, x in weights(tmp_path).items()}
     safetensors.numpy.save_file(stored, path / "model.safetensors")
-    args, source, _ = inputs(flags(folder, folder, "--model", path, "--mode", "3-byte"))
-    _, graph, *state = finetune_lm.start(args, source, finetune_lm.plan_runs(args)[0], mesh())
-    model, optimizer = nnx.merge(graph, *state)
-    masters = finetune_lm.optax_lamb.master_params(optimizer.opt_state, nnx.state(model))
+    args, source, _ = inputs(flags(folder, folder, "--model", path, *options))
+    stepper = finetune_lm.plan_runs(args, source.config)["3-byte"]
+    changing, frozen = finetune_lm.start(args, source, stepper, mesh())
+    if options:
+        masters, _ = optax_lamb.master_params(changing[1], changing[0])
+    else:
+        model, optimizer = nnx.merge(stepper._graph, changing, frozen)
+        masters = optax_lamb.master_params(optimizer.opt_state, nnx.state(model))
     error = abs(masters["norm"]["scale"][...] / stored["model.norm.weight"] - 1)
     assert error.max() <= 2**-16 if is_finer else error.mean() > 2**-11  # Or else it has dither.
 
@@ -289,6 +276,9 @@ def test_a_float32_checkpoint_starts_the_masters_unless_it_is_bf16_in_disguise(
         ("--steps", "11", "has done 12 steps"),
         ("--length", "65", "--length must be at most 64"),
         ("--out", "{}/model", "holds other files"),
+        ("--max-norm", "1", "another configuration: max_norm was None"),
+        ("--micro-batches", "3", "--micro-batches must divide"),
+        ("--decay-steps", "5", "--decay-steps must be at least --steps"),
     ],
 )
 def test_mistakes_get_a_message_and_overwrite_nothing(folder, flag, value, message):
@@ -303,11 +293,13 @@ def test_mistakes_get_a_message_and_overwrite_nothing(folder, flag, value, messa
     [
         ({"model_type": "gemma"}, "model_type is 'gemma'"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
-        ({"rope_scaling": {"rope_type": "llama3"}}, "lacks 'factor'"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}, "rope_type is 'yarn'"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "config.json is damaged.*'factor'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"vocab_size": 4}, "more tokens"),
         ({"model_type": "mistral", "sliding_window": 8}, "--length must be at most 8"),
+        ({"model_type": "mistral", "sliding_window": 8, "use_sliding_window": False}, "at most 8"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
     ],
 )
 def test_a_model_that_it_cannot_serve_is_refused_before_its_weights_are_read(
@@ -370,3 +362,134 @@ def test_a_released_run_folder_resumes(folder, tmp_path, name):
         assert_same_bits(weights(out), weights(released))
     gain = gains(printed([*arguments, "--steps", "9"])).popitem()[1]
     assert gain == pytest.approx(3.0135 - wanted, rel=0.05)
+
+
+def test_layerwise_ends_where_the_usual_step_does_with_every_option(folder, tmp_path):
+    options = [
+        "--mode",
+        "12-byte",
+        "--learning-rate",
+        1e-3,
+        "--warmup-steps",
+        3,
+        "--decay-steps",
+        13,
+    ]
+    options += ["--batch", 2 * jax.device_count(), "--micro-batches", 2, "--max-norm", 0.1]
+    for name, more in {"usual": [], "layerwise": ["--layerwise"]}.items():
+        printed(flags(folder, tmp_path / name, *options, *more))
+    usual, layerwise = (metrics_of(tmp_path / name) for name in ("usual", "layerwise"))
+    assert layerwise[1] == pytest.approx(usual[1], rel=1e-3) and usual[1]["grad_norm"] > 0.1
+    gain, layerwise_gain = (
+        x[0]["held_out_loss"] - x[-1]["held_out_loss"] for x in (usual, layerwise)
+    )
+    assert gain > 0.5 and layerwise_gain == pytest.approx(gain, rel=0.01)
+    cosine = (1 + np.cos(np.pi * np.arange(9) / 10)) / 2
+    assert [1e3 * x["learning_rate"] for x in usual[1:]] == pytest.approx(
+        [0.25, 0.5, 0.75, *cosine], rel=1e-4
+    )
+
+
+def test_long_rows_go_in_chunks_with_the_same_loss_and_gradients(folder, monkeypatch):
+    args, source, text = inputs(flags(folder, folder, "--length", 13))
+    model = finetune_lm.load_model(args, source, jnp.float32, mesh())
+
+    def loss_and_gradients():
+        step = jax.jit(jax.value_and_grad(lambda model, batch: lm_steps.loss_of(model, batch)))
+        program = step.lower(model, batch := text.batch(0, 1, 2))
+        return program.as_text().count("stablehlo.while"), program.compile()(model, batch)
+
+    loops, wanted = loss_and_gradients()
+    monkeypatch.setattr(llama, "QUERIES_AT_A_TIME", 4)
+    monkeypatch.setattr(llama, "LOGITS_AT_A_TIME", 150)
+    jax.clear_caches()
+    more_loops, found = loss_and_gradients()
+    jax.clear_caches()
+    assert more_loops >= loops + 4
+    assert_close(found, wanted, 1e-4)
+
+
+def test_a_step_that_cannot_fit_stops_before_the_weights_are_read(
+    folder, tmp_path, monkeypatch, capsys
+):
+    model = shutil.copytree(folder / "model", tmp_path / "model")
+    (model / "model.safetensors").unlink()
+    monkeypatch.setattr(fitting, "room_on_each_device", lambda: 1000)
+    with pytest.raises(SystemExit, match=r"(?s)does not fit.*--layerwise.*--mode 2-byte.*--length"):
+        finetune_lm.main(flags(folder, tmp_path / "run", "--model", model))
+    assert re.search(r"Peak of the compiled step: \S+ kB .* of 1.0 kB", capsys.readouterr().out)
+
+
+def test_on_an_accelerator_the_room_is_its_allocators_limit(monkeypatch):
+    device = mock.Mock(memory_stats=lambda: {"bytes_limit": 123})
+    monkeypatch.setattr(jax, "local_devices", lambda: [device])
+    assert fitting.room_on_each_device() == 123
+
+
+def test_a_finished_model_without_checkpoints_is_not_overwritten(folder, tmp_path):
+    shutil.rmtree((out := shutil.copytree(folder / "run", tmp_path / "run")) / "checkpoints/3-byte")
+    before = contents(out)
+    with pytest.raises(SystemExit, match="holds a trained model, and no checkpoint"):
+        finetune_lm.main(flags(folder, out, "--steps", 1))
+    assert contents(out) == before
+
+
+def test_after_a_nan_before_the_first_checkpoint_a_lower_rate_runs(folder, tmp_path):
+    with pytest.raises(SystemExit, match=r"not finite at step .\. Lower --learning-rate\.$"):
+        finetune_lm.main(flags(folder, tmp_path, "--learning-rate", 1e38))
+    printed(flags(folder, tmp_path))
+    assert_same_bits(weights(tmp_path), weights(folder / "run"))
+
+
+def full_disk(path, *_, **__):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def test_a_disk_that_fills_while_the_settings_are_written_spoils_nothing(tmp_path, monkeypatch):
+    settings = {"model hash": "0"}
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="No space left"):
+        patch.setattr(common, "write_json", lambda path, _: full_disk(path.write_text('{"mo')))
+        resuming.claim_folder(tmp_path, settings, tmp_path / "checkpoints")
+    resuming.claim_folder(tmp_path, settings, tmp_path / "checkpoints")
+    assert [json.loads(x) for x in contents(tmp_path).values()] == [settings]
+
+
+@pytest.mark.parametrize(
+    ("target", "fault", "message"),
+    [
+        ("tempfile.TemporaryFile", mock.Mock(side_effect=PermissionError("no")), "Cannot write to"),
+        ("shutil.disk_usage", lambda _: mock.Mock(free=10), r"too full .* Free \S+ kB"),
+    ],
+    ids=["read-only", "full"],
+)
+def test_a_folder_that_cannot_take_the_run_is_refused_before_it_starts(
+    folder, tmp_path, monkeypatch, capsys, target, fault, message
+):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=message):
+        patch.setattr(target, fault)
+        finetune_lm.main(flags(folder, tmp_path))
+    assert not capsys.readouterr().out and not contents(tmp_path)
+
+
+def test_a_failed_export_leaves_the_last_one_whole(folder, tmp_path, monkeypatch):
+    source = llama_files.Source(
+        str(export := shutil.copytree(folder / "run/model", tmp_path / "model"))
+    )
+    before = contents(export)
+    monkeypatch.setattr(safetensors.numpy, "save_file", full_disk)
+    with pytest.raises(SystemExit, match=r"Cannot write to .*No space left"):
+        source.export(export, {}, jnp.bfloat16)
+    assert contents(export) == before
+
+
+@pytest.mark.parametrize("pattern", ["_METADATA", "manifest.ocdbt", "d/*"])
+def test_a_truncated_checkpoint_gets_a_message(tmp_path, pattern):
+    with resuming.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, {"w": jnp.arange(1000.0)})
+    for path in tmp_path.rglob(pattern):
+        path.write_bytes(path.read_bytes()[:20])
+    with (
+        pytest.raises(SystemExit, match="Cannot resume from"),
+        resuming.Checkpoints(tmp_path) as checkpoints,
+    ):
+        checkpoints.restore({"w": jnp.zeros(1000)})

@@ -17,6 +17,5 @@ def dtypes_of_products(step, *arguments):
 
 
 def assert_compiles_for_an_h100(step, *arguments):
-    # With no device to tune on, XLA's own matrix kernels fail on some tiny shapes. So use cuBLAS.
-    program = compiled.compile_for("h100", step, arguments, xla_gpu_enable_triton_gemm=False)
+    program = compiled.compile_for("h100", step, arguments, **compiled.WITH_CUBLAS)
     assert "__cublas" in program.as_text()

@@ -1,0 +1,114 @@
+"""The peak memory of the LM example's step, compiled for an H100 with no such device.
+
+These are counts, not measurements. With --time, it times a small model's steps on the device that
+is there instead. It imports the example, so run it with PYTHONPATH=examples.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+
+import compiled
+import finetune_lm
+import fitting
+import stopwatch
+import workloads
+from llama import Config, Llama, RopeScaling
+from lm_steps import Stepper
+from lm_text import Batch
+
+
+def shapes(
+    words: int, width: int, wide: int, layers: int, heads: int, tied: bool, qwen: bool
+) -> Config:
+    """Each of these models has 8 heads of keys and values."""
+    head = 128 if qwen else width // heads
+    return Config(
+        words, width, wide, layers, heads, 8, head, 2**15, 1e-6, 1e6, RopeScaling(), tied, (), qwen
+    )
+
+
+MODELS = {
+    "Llama-3.2-1B": shapes(128_256, 2048, 8192, 16, 32, tied=True, qwen=False),
+    "Llama-3.2-3B": shapes(128_256, 3072, 8192, 28, 24, tied=True, qwen=False),
+    "Qwen3-4B": shapes(151_936, 2560, 9728, 36, 32, tied=True, qwen=True),
+    "Llama-3-8B": shapes(128_256, 4096, 14336, 32, 32, tied=False, qwen=False),
+    "Qwen3-14B": shapes(151_936, 5120, 17408, 40, 40, tied=False, qwen=True),
+}
+STEPS = {  # The example's flags.
+    "usual": "--batch 1",
+    "layerwise": "--batch 1 --layerwise",
+    "8 rows, clipped": "--batch 8 --micro-batches 8 --max-norm 1 --layerwise",
+}
+TIMED = {
+    "usual": "",
+    "layerwise": "--layerwise",
+    "usual, clipped": "--max-norm 1",
+    "layerwise, clipped": "--max-norm 1 --layerwise",
+}
+
+
+def plan(config: Config, flags: str) -> tuple[Stepper, int]:
+    """The stepper, and the rows in its batch."""
+    args = finetune_lm.argument_parser().parse_args([*flags.split(), "--learning-rate", "1e-5"])
+    return finetune_lm.plan_runs(args, config)[args.mode], args.batch
+
+
+def peak_on_an_h100(config: Config, flags: str, length: int) -> int:
+    stepper, rows = plan(config, f"{flags} --compute bfloat16")
+    mesh = Mesh(compiled.devices("h100", several=False).ravel(), ("data",))
+    options = compiled.OPTIONS["h100"] | compiled.WITH_CUBLAS
+    return fitting.peak_of(stepper.lower(rows, length, mesh).compile(options))
+
+
+def time_steps(length: int) -> list[dict[str, Any]]:
+    small = dataclasses.replace(MODELS["Llama-3.2-1B"], vocab_size=1024, hidden_size=512)
+    small = dataclasses.replace(
+        small, intermediate_size=2048, num_attention_heads=8, num_hidden_layers=12
+    )
+    tokens = np.random.default_rng(0).integers(
+        small.vocab_size, size=(2, 1, length), dtype=np.int32
+    )
+    batch = Batch(tokens[0], tokens[1], np.full((1, length), 1 / length, np.float32))
+
+    def make(stepper: Stepper) -> tuple[Any, ...]:
+        model = Llama(small, None, jax.numpy.bfloat16, nnx.Rngs(0), stepper.abstract.compute)
+        return *stepper.init(model), jax.device_put(batch)
+
+    def runner(flags: str) -> stopwatch.Runner:
+        stepper, _ = plan(small, flags)
+        arrays = functools.partial(make, stepper)
+        return stopwatch.jax_runner(
+            lambda *x: stepper.step(*x)[:1], jax.eval_shape(arrays), arrays, 1
+        )
+
+    runners = {name: runner(flags) for name, flags in TIMED.items()}
+    return stopwatch.rows_of(runners, stopwatch.interleave(runners, rounds=2))
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = workloads.argument_parser(__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--steps", nargs="+", choices=STEPS, default=list(STEPS))
+    parser.add_argument("--mode", choices=finetune_lm.MODES, default="3-byte")
+    parser.add_argument("--length", type=workloads.count, default=4096)
+    parser.add_argument("--time", action="store_true")
+    args = parser.parse_args(argv)
+
+    def peaks(model: str) -> dict[str, Any]:
+        flags = {name: f"{STEPS[name]} --mode {args.mode}" for name in args.steps}
+        found = {k: peak_on_an_h100(MODELS[model], x, args.length) / 1e9 for k, x in flags.items()}
+        return {"model": model} | found
+
+    rows = time_steps(args.length) if args.time else [peaks(model) for model in args.models]
+    workloads.print_table(f"{'Times' if args.time else 'Peak GB'} at {args.length} tokens", rows)
+    workloads.save(args.json, rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,168 @@
+"""Two ways to take a training step of the language model: as usual, and layer by layer.
+
+Both keep a run as two trees of arrays, the `changing` one and the `frozen` one.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import common
+import llama
+import optax_lamb
+from llama import Llama
+from lm_text import Batch
+
+
+def loss_of(model: Llama, batch: Batch) -> jax.Array:
+    x = model.through_layers(model.embed(batch.tokens))
+    return model.loss(x, batch.labels, batch.weights)
+
+
+@jax.jit
+def held_out_loss(model: Llama, batch: Batch) -> jax.Array:
+    def of_row(row: Batch) -> jax.Array:
+        return loss_of(model, jax.tree.map(lambda x: x[None], row))
+
+    return jax.lax.map(of_row, batch, batch_size=max(1, 512 // batch.tokens.shape[1])).mean()
+
+
+@dataclasses.dataclass(eq=False)
+class Stepper:
+    abstract: Llama  # The model, with shapes in place of its parameters.
+    tx: optax.GradientTransformation
+    trained: Any = nnx.Param  # The kind of variable. The others are frozen, and have no state.
+    micro_batches: int = 1
+    max_norm: float | None = None
+    has_masters: bool = True
+
+    def init(self, model: Llama) -> tuple[Any, Any]:
+        """The changing and the frozen tree of a new run."""
+        raise NotImplementedError
+
+    def step(self, changing: Any, frozen: Any, batch: Batch) -> tuple[Any, tuple[jax.Array, ...]]:
+        """The new changing tree, and the loss and the gradients' norm."""
+        raise NotImplementedError
+
+    def model(self, changing: Any, frozen: Any) -> Llama:
+        raise NotImplementedError
+
+    def with_masters(self, changing: Any, frozen: Any, weights: nnx.State) -> Any:
+        """The changing tree, after `optax_lamb.set_master_params`."""
+        raise NotImplementedError
+
+    def shapes(self) -> tuple[Any, Any]:
+        return jax.eval_shape(self.init, self.abstract)
+
+    def lower(self, rows: int, length: int, mesh: Mesh) -> jax.stages.Lowered:
+        """Works from shapes alone, so it needs neither memory nor the weights."""
+        dtypes = jnp.int32, jnp.int32, jnp.float32
+        batch = [jax.ShapeDtypeStruct((rows, length), dtype) for dtype in dtypes]
+        layout, by_row = (
+            common.shardings(self.shapes(), mesh),
+            NamedSharding(mesh, PartitionSpec("data")),
+        )
+        step = jax.jit(
+            self.step,
+            in_shardings=(*layout, by_row),
+            out_shardings=(layout[0], None),
+            donate_argnums=0,
+        )
+        return step.lower(*self.shapes(), Batch._make(batch))
+
+
+class Usual(Stepper):
+    """Takes all gradients, and then steps with `nnx.Optimizer`."""
+
+    def init(self, model: Llama) -> tuple[Any, Any]:
+        self._graph, *trees = self._split(model, nnx.Optimizer(model, self.tx, wrt=self.trained))
+        return tuple(trees)
+
+    def step(self, changing: Any, frozen: Any, batch: Batch) -> tuple[Any, tuple[jax.Array, ...]]:
+        model, optimizer = nnx.merge(self._graph, changing, frozen)
+        params = nnx.state(model, self.trained)
+        loss, grads = self._loss_and_gradients(model, batch)
+        norm = optax.tree.norm(optax_lamb.tree_norms(grads))
+        if self.max_norm:
+            grads, _ = optax_lamb.rescale_and_clip(max_norm=self.max_norm).update(grads, ())
+        if not self.has_masters:  # The state of an Optax optimizer would take on a wider dtype.
+            grads = optax.tree.cast_like(grads, params)
+        optimizer.update(model, grads)
+        return self._split(model, optimizer)[1], (loss, norm)
+
+    def model(self, changing: Any, frozen: Any) -> Llama:
+        return nnx.merge(self._graph, changing, frozen, copy=True)[0]
+
+    def with_masters(self, changing: Any, frozen: Any, weights: nnx.State) -> Any:
+        model, optimizer = nnx.merge(self._graph, changing, frozen)
+        params, optimizer.opt_state = optax_lamb.set_master_params(
+            optimizer.opt_state, nnx.state(model), weights
+        )
+        nnx.update(model, params)
+        return self._split(model, optimizer)[1]
+
+    def _split(self, model: Llama, optimizer: nnx.Optimizer) -> Any:
+        return nnx.split((model, optimizer), nnx.Any(self.trained, nnx.OptState), ...)
+
+    def _loss_and_gradients(self, model: Llama, batch: Batch) -> tuple[jax.Array, Any]:
+        graph, params, rest = nnx.split(model, self.trained, ...)
+
+        @jax.value_and_grad
+        def of_part(params: Any, part: Batch) -> jax.Array:
+            return loss_of(nnx.merge(graph, params, rest, copy=True), part)
+
+        if self.micro_batches == 1:
+            return of_part(params, batch)
+        parts = jax.tree.map(lambda x: jnp.stack(jnp.split(x, self.micro_batches)), batch)
+        zeros = optax.tree.zeros_like((0.0, params), jnp.float32)
+        total, _ = jax.lax.scan(
+            lambda x, part: (optax.tree.add(x, of_part(params, part)), None), zeros, parts
+        )
+        loss, grads = optax.tree.scale(1 / self.micro_batches, total)
+        return loss, grads
+
+
+class Layerwise(Stepper):
+    """Steps each layer during the backward pass, and so never holds all gradients."""
+
+    def init(self, model: Llama) -> tuple[Any, Any]:
+        params = _halves(nnx.state(model))
+        return (params, self._trainer().init(params)), ()
+
+    def step(self, changing: Any, frozen: Any, batch: Batch) -> tuple[Any, tuple[jax.Array, ...]]:
+        params, state, report = self._trainer().step(*changing, batch)
+        return (params, state), report
+
+    def model(self, changing: Any, frozen: Any) -> Llama:
+        (shared, layers), _ = changing
+        return nnx.merge(nnx.graphdef(self.abstract), shared, {"layers": layers}, copy=True)
+
+    def with_masters(self, changing: Any, frozen: Any, weights: nnx.State) -> Any:
+        params, state = changing
+        return optax_lamb.set_master_params(state, params, _halves(weights))
+
+    def _trainer(self) -> Any:
+        without_layers = nnx.clone(self.abstract)
+        del without_layers.layers
+        ends, one_layer = nnx.graphdef(without_layers), nnx.graphdef(self.abstract.layers)
+
+        def first(shared: nnx.State, batch: Batch) -> jax.Array:
+            return nnx.merge(ends, shared).embed(batch.tokens)
+
+        def layer(weights: nnx.State, x: jax.Array, batch: Batch) -> jax.Array:
+            return llama.through_layer(nnx.merge(one_layer, weights), x)
+
+        def last(shared: nnx.State, x: jax.Array, batch: Batch) -> jax.Array:
+            return nnx.merge(ends, shared).loss(x, batch.labels, batch.weights)
+
+        options: Any = {"micro_batches": self.micro_batches, "max_norm": self.max_norm}
+        return optax_lamb.layerwise(self.tx, first, layer, last, **options)
+
+
+def _halves(params: nnx.State) -> tuple[nnx.State, nnx.State]:
+    return nnx.State({k: x for k, x in params.items() if k != "layers"}), params["layers"]

@@ -1,0 +1,1 @@
+"""`layerwise`, which steps each layer during the backward pass, and so needs no gradient tree."""
