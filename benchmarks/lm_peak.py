@@ -83,9 +83,11 @@ def time_steps(length: int) -> list[dict[str, Any]]:
     def runner(flags: str) -> stopwatch.Runner:
         stepper, _ = plan(small, flags)
         arrays = functools.partial(make, stepper)
-        return stopwatch.jax_runner(
-            lambda *x: stepper.step(*x)[:1], jax.eval_shape(arrays), arrays, 1
-        )
+
+        def step(changing: Any, frozen: Any, batch: Batch) -> tuple[Any, Any]:
+            return stepper.step(changing, frozen, batch)[0], frozen
+
+        return stopwatch.jax_runner(step, jax.eval_shape(arrays), arrays, 1)
 
     runners = {name: runner(flags) for name, flags in TIMED.items()}
     return stopwatch.rows_of(runners, stopwatch.interleave(runners, rounds=2))

@@ -95,9 +95,8 @@ def start(
         is_finer = weight.dtype != jnp.bfloat16 and (weight != weight.astype(jnp.bfloat16)).any()
         return weight if is_finer else None
 
-    changing, frozen = stepper.init(
-        load_model(args, source, stepper.abstract.norm.scale.dtype, mesh)
-    )
+    dtype = jax.tree.leaves(stepper.abstract)[0].dtype
+    changing, frozen = stepper.init(load_model(args, source, dtype, mesh))
     if stepper.has_masters and not args.lora:
         weights = nnx.map_state(finer_weight, nnx.state(stepper.abstract))
         changing = stepper.with_masters(changing, frozen, weights)

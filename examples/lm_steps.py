@@ -123,8 +123,8 @@ class Usual(Stepper):
         total, _ = jax.lax.scan(
             lambda x, part: (optax.tree.add(x, of_part(params, part)), None), zeros, parts
         )
-        loss, grads = optax.tree.scale(1 / self.micro_batches, total)
-        return loss, grads
+        mean: Any = optax.tree.scale(1 / self.micro_batches, total)
+        return mean
 
 
 class Layerwise(Stepper):

@@ -16,11 +16,11 @@ _EXAMPLE = '{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant
 
 
 class Batch(NamedTuple):
-    tokens: np.ndarray  # (rows, length)
-    labels: np.ndarray  # (rows, length): the token that follows each of those.
+    tokens: Any  # (rows, length)
+    labels: Any  # (rows, length): the token that follows each of those.
     # (rows, length). They are 0 where a label is not learned, and a row's add up to 1 on average.
     # So each learned token counts the same, however the batch is cut into micro-batches.
-    weights: np.ndarray
+    weights: Any
 
 
 class Text:

@@ -5,6 +5,8 @@ half are masked out, as in a group of `optax.partition`. A layer keeps its first
 of 1, so that ranks and axes mean what they do in the usual step.
 """
 
+from typing import Any
+
 import jax
 import numpy as np
 import optax
@@ -50,9 +52,9 @@ class Halves:
 
         def sharded(entry: Entry) -> Array:
             """Under `jit`, the zeros of an Optax optimizer would be replicated."""
-            weight = weights.get(entry.path)
+            weight: Any = weights.get(entry.path)
             mirrors = is_trainable(weight) and np.shape(weight) == np.shape(entry.value)
-            return following_sharding(entry.value, weights[entry.path]) if mirrors else entry.value
+            return following_sharding(entry.value, weight) if mirrors else entry.value
 
         arrays = map(sharded, describe_by_field(state, params))
         return jax.tree.unflatten(jax.tree.structure(state), arrays)

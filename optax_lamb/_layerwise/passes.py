@@ -113,7 +113,7 @@ class Passes(NamedTuple):
         varied = {trained[i]: leaves[trained[i]] for i in used}
 
         def add_part(sums: Grads, batch: Tree, own: tuple[Tree, Tree]) -> tuple[Grads, Tree]:
-            result, pull_back = jax.vjp(lambda *args: applied(*args, batch), varied, own[0])
+            result, pull_back = jax.vjp(lambda w, x: applied(w, x, batch), varied, own[0])
             grads, of_x = pull_back(jnp.ones_like(result) if cotangent is None else own[1])
             grads = {k: widen(sums[k]) + widen(g) if k in sums else g for k, g in grads.items()}
             return grads, (of_x, result if cotangent is None else None)

@@ -10,6 +10,7 @@ import optax
 import pytest
 from flax import nnx, serialization
 
+import layered_model
 import nnx_cases
 import optax_lamb as ol
 from checkpoint_cases import CASES, RATE, inputs, template
@@ -198,3 +199,16 @@ def test_a_state_class_is_plain_data_and_the_pickles_of_every_release_find_it(na
     for module in ("optax_lamb", "optax_lamb._format"):
         assert pickle.loads(f"c{module}\n{name}\n.".encode()) is kind
     assert b"optax_lamb._format" in pickle.dumps(kind)
+
+
+def test_a_released_layerwise_state_loads_and_takes_its_known_step():
+    tx, params = ol.lamb(RATE, weight_decay=0.1, master_weights="split"), layered_model.model(BF16)
+    trainer = layered_model.trainer(tx)
+    target = dict.fromkeys(["before", "after"], (params, trainer.init(params)))
+    data = (SAVED / "layerwise-lamb.msgpack").read_bytes()
+    ol.check_saved_state(serialization.msgpack_restore(data), target)
+    saved = serialization.from_bytes(target, data)
+    params, state = saved["before"]
+    found = layered_model.train(trainer, params, layered_model.batches(3)[2:], state)[:2]
+    assert relative_distance(*map(masters, (found, saved["after"], saved["before"]))) < 1e-3
+    assert_close(*(ol.trust_ratios(x[1], x[0]) for x in (found, saved["after"])), 1e-3)

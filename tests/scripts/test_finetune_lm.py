@@ -45,6 +45,7 @@ from lm_runs import (
 from lora import merge_adapters
 from manual import ROOT
 
+IN_CHUNKS = jax.make_user_context()  # JAX keeps the traces for each of its values apart.
 OTHER_FILES = ("tokenizer.model", "additional_chat_templates/tools.jinja")
 KILLED_AT_STEP_7 = """
 import os, signal, sys, finetune_lm
@@ -402,9 +403,8 @@ def test_long_rows_go_in_chunks_with_the_same_loss_and_gradients(folder, monkeyp
     loops, wanted = loss_and_gradients()
     monkeypatch.setattr(llama, "QUERIES_AT_A_TIME", 4)
     monkeypatch.setattr(llama, "LOGITS_AT_A_TIME", 150)
-    jax.clear_caches()
-    more_loops, found = loss_and_gradients()
-    jax.clear_caches()
+    with IN_CHUNKS(True):
+        more_loops, found = loss_and_gradients()
     assert more_loops >= loops + 4
     assert_close(found, wanted, 1e-4)
 
