@@ -17,7 +17,7 @@ from optax_lamb._math.array_types import is_trainable, sharded_like
 from optax_lamb._math.fusion import following_sharding
 from optax_lamb._math.rounding import narrow
 from optax_lamb._state.entries import Entry, describe_by_field
-from optax_lamb._tree import Tree
+from optax_lamb._tree import Params, Tree
 from optax_lamb._tree.paths import with_paths
 
 
@@ -87,6 +87,8 @@ class Halves:
             return sharded_like(narrow(new, old.dtype), old) if is_trainable(old) else new
 
         updates, new_state = self._tx.update(grads, state, half)
+        remedy = "`tx` sees one layer at a time, so it cannot hold an array for the whole stack."
+        Params(half, allow_quantized=True).gradients(updates, "update", remedy)  # Checks shapes.
         return optax.apply_updates(half, updates), jax.tree.map(with_old_type, state, new_state)
 
     def _as_layer_state(self, arrays: list[Array], like: Tree = None) -> Tree:

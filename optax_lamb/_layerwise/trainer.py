@@ -108,7 +108,10 @@ def _step(
     loss, from_last, last_cotangent = opaque(passes.back_through_last(shared, x))
 
     def backward(start: Tree, factors: Sequence[Array] | None) -> tuple[Tree, Tree, Tree, Array]:
-        """The layers, their state, the first cotangent and the norm. None only takes the norm."""
+        """Returns the layers, their state, the first layer's cotangent and the gradients' norm.
+
+        It steps each layer with its gradients times the `factors`. With None it takes no step.
+        """
 
         def through_layer(carry: Tree, own: tuple[Array, Tree]) -> tuple[Tree, None]:
             (index, x), (stacks, stacked_state, cotangent, norm) = own, carry
@@ -128,9 +131,9 @@ def _step(
         rows = jnp.arange(inputs.depth_of(params)), layer_inputs
         return lax.scan(through_layer, carry, rows, reverse=True)[0]
 
-    new_layers, layers_state, cotangent, norm = backward(
-        last_cotangent, None if max_norm is not None else ()
-    )
+    # To clip, the first backward pass only measures, and a second one steps.
+    first_factors = () if max_norm is None else None
+    new_layers, layers_state, cotangent, norm = backward(last_cotangent, first_factors)
     grads = passes.back_through_first(shared, cotangent, from_last)
     norm = _norm_with(norm, grads, share)
     factors = () if max_norm is None else shrink_factors(norm, max_norm)

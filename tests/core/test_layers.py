@@ -52,11 +52,9 @@ def test_only_two_files_steer_xla_directly():
     assert steering == {"_math/fusion.py", "_step/accelerator.py"}
 
 
-def test_no_step_asks_what_class_or_codec_a_state_has():
-    assert folders_with(r"(isinstance|find_parts)\(.*State\b|(is|==) [\w.]*State\b") == {
-        "_state",
-        "_precision",
-    }
+def test_no_optimizer_asks_what_class_or_codec_a_state_has():
+    asking = folders_with(r"(isinstance|find_parts)\(.*State\b|(is|==) [\w.]*State\b")
+    assert asking == {"_state", "_precision", "_layerwise"}
     assert folders_with(r"\b(master|buffer)_codec_of\(") == {"_state", "_store"}
 
 

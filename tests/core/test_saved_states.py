@@ -15,6 +15,7 @@ import nnx_cases
 import optax_lamb as ol
 from checkpoint_cases import CASES, RATE, inputs, template
 from helpers import (
+    BF16,
     assert_close,
     assert_same_bits,
     masters,
