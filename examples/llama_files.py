@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import transformers
 from flax import nnx
 
 from llama import Config, Llama, RopeScaling
@@ -13,6 +14,9 @@ _ATTENTION, _MLP = ("q_proj", "k_proj", "v_proj", "o_proj"), ("gate_proj", "up_p
 
 class Source(Checkpoint):
     model_types = ("llama", "mistral", "qwen2", "qwen3")
+    # It takes tokenizer.json as it is. `AutoTokenizer` builds its own rules for splitting a text,
+    # and for SmolLM2 those are not the ones that the model was trained with.
+    tokenizer_class = transformers.PreTrainedTokenizerFast
 
     def __init__(self, model: str) -> None:
         super().__init__(model)

@@ -30,6 +30,7 @@ class Checkpoint:
     """
 
     model_types: tuple[str, ...]
+    tokenizer_class: Any = transformers.AutoTokenizer
     shapes: dict[Key, tuple[int, ...]]
 
     def __init__(self, model: str) -> None:
@@ -39,7 +40,7 @@ class Checkpoint:
             self.settings = self._parsed("config.json", self._read_with(transformers.AutoConfig))
             require(vars(self.settings), quantization_config=(None,))
             require({"model_type": self.settings.model_type}, model_type=self.model_types)
-            read_tokenizer = self._read_with(transformers.AutoTokenizer)
+            read_tokenizer = self._read_with(self.tokenizer_class)
             self.tokenizer = self._parsed("tokenizer.json", read_tokenizer)
             if max(self.tokenizer.get_vocab().values()) >= self.settings.vocab_size:
                 raise ValueError("its tokenizer.json has more tokens than its config.json")
@@ -88,6 +89,10 @@ class Checkpoint:
         with common.writing(folder):
             shutil.rmtree(draft, ignore_errors=True)
             self.tokenizer.save_pretrained(draft)
+            # This is the class's name that transformers 4 knows too.
+            names = '"TokenizersBackend"', '"PreTrainedTokenizerFast"'
+            path = draft / "tokenizer_config.json"
+            path.write_text(path.read_text("utf-8").replace(*names), "utf-8")
             for path in {path for pattern in _COPIED for path in self._folder.glob(pattern)}:
                 shutil.copyfile(path, draft / path.name)
             common.write_json(draft / "config.json", config)

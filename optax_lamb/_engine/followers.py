@@ -11,8 +11,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
+from optax_lamb._engine.programs import facts_of_results
 from optax_lamb._math.array_types import is_half, is_traced
 from optax_lamb._tree import Params, Path, Tree
 from optax_lamb._tree.paths import with_paths
@@ -75,23 +76,15 @@ def _trace(update: Update, tree: Params, arguments: Tree) -> set[Path]:
 
 
 def _results_of(program: ClosedJaxpr | Jaxpr, inputs: Sequence[_Content]) -> list[_Content]:
-    jaxpr: Any = getattr(program, "jaxpr", program)
-    contents = dict(zip(jaxpr.invars, inputs, strict=True))
-    contents |= zip(jaxpr.constvars, map(_of_constant, getattr(program, "consts", ())), strict=True)
-
-    def read(x: Any) -> _Content:
-        content = _of_constant(x.val) if isinstance(x, Literal) else contents[x]
-        is_boolean = getattr(x.aval, "dtype", None) == np.dtype(bool)
-        return _Content.MASK if content is _Content.UNRELATED and is_boolean else content
-
-    for operation in jaxpr.eqns:
-        results = _apply(operation, [read(x) for x in operation.invars])
-        contents |= zip(operation.outvars, results, strict=True)
-    return [read(x) for x in jaxpr.outvars]
+    return facts_of_results(program, inputs, _of_constant, _apply)
 
 
 def _apply(operation: JaxprEqn, inputs: list[_Content]) -> list[_Content]:
     name, options = operation.primitive.name, operation.params
+    inputs = [
+        _Content.MASK if content is _Content.UNRELATED and _is_boolean(x) else content
+        for x, content in zip(operation.invars, inputs, strict=True)
+    ]
     if name in ("jit", "pjit"):
         return _results_of(options["jaxpr"], inputs)
     if name == "cond":  # Its first input picks the branch.
@@ -101,6 +94,10 @@ def _apply(operation: JaxprEqn, inputs: list[_Content]) -> list[_Content]:
     if name not in _COPYING and not (name == "mul" and _Content.MASK in inputs):
         content = _Content.CHANGED if content >= _Content.UPDATE else _Content.UNRELATED
     return [content] * len(operation.outvars)
+
+
+def _is_boolean(x: Any) -> bool:
+    return getattr(x.aval, "dtype", None) == np.dtype(bool)
 
 
 def _of_constant(value: Any) -> _Content:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
+from optax_lamb._engine.programs import facts_of_results
 from optax_lamb._math.rounding import HALF_DTYPES
 
 # They only move elements about, and which of them a step needs depends on its shapes.
@@ -36,19 +37,7 @@ def of_results(program: ClosedJaxpr, given: Sequence[Fingerprint]) -> list[Finge
 
     @functools.cache  # A jitted function is called for many leaves.
     def run(program: Any, *inputs: Fingerprint) -> list[Fingerprint]:
-        jaxpr = getattr(program, "jaxpr", program)
-        known = dict(zip(jaxpr.invars, inputs, strict=True))
-        known |= zip(
-            jaxpr.constvars, map(_of_constant, getattr(program, "consts", ())), strict=True
-        )
-
-        def read(x: Any) -> Fingerprint:
-            return _of_constant(x.val) if isinstance(x, Literal) else known[x]
-
-        for operation in jaxpr.eqns:
-            results = apply(operation, [read(x) for x in operation.invars])
-            known |= zip(operation.outvars, results, strict=True)
-        return [read(x) for x in jaxpr.outvars]
+        return facts_of_results(program, inputs, _of_constant, apply)
 
     def apply(operation: JaxprEqn, inputs: list[Fingerprint]) -> list[Fingerprint]:
         name, options = operation.primitive.name, operation.params

@@ -114,12 +114,20 @@ def test_the_migration_passes_over_no_array():
         restore_nnx(SAVED / "nnx-lamb", dict.fromkeys(["before", "after"], target))
 
 
-def test_a_state_that_still_has_variables_of_none_takes_its_step():
-    """That is how a released NNX state comes out of a pickle."""
+@pytest.mark.parametrize("form", ["opt_state", "nnx.state", "pure dictionary"])
+def test_a_state_that_still_has_variables_of_none_goes_on(form):
+    """These are the forms in which a released NNX state comes out of a pickle."""
     found, wanted = (nnx_cases.build() for _ in range(2))
+    nnx_cases.step(*found)
+    nnx_cases.step(*wanted)
     state = found[1].opt_state
     empty = jax.tree.map(lambda _: None, state.inner_state[0].mu["full"])
     found[1].opt_state = state._replace(residual=nnx.State({**state.residual, "full": empty}))
+    if form != "opt_state":
+        saved, found = nnx.state(found), nnx_cases.build()
+        assert saved[1]["opt_state"]["residual"]["full"]
+        saved = nnx.to_pure_dict(saved) if form == "pure dictionary" else saved
+        defined_in("CHANGELOG.md")["update_nnx"](found, saved)
     nnx_cases.step(*wanted)
     assert_takes_the_known_step(found, wanted)
 

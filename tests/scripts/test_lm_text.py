@@ -148,6 +148,23 @@ def test_a_token_that_only_the_tokenizers_config_adds_is_one_token(tmp_path):
     assert pretrained.tokenize("the cat <|turn|> sat", tokenizer).tolist() == [1, 2, 8, 3]
 
 
+def test_the_rules_in_tokenizer_json_hold_whatever_class_it_names_and_reach_the_export(tmp_path):
+    """As SmolLM2's, this one splits digits off first."""
+    model, tokenizer = tiny_llama.write(tmp_path / "model", vocab_size=400), make_tokenizer()
+    core = tokenizer.backend_tokenizer
+    core.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), core.pre_tokenizer])
+    core.save(str(model / "tokenizer.json"))
+    (model / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    source, wanted = llama_files.Source(str(model)), tokenizer.encode("    2 and 10")
+    source.export(tmp_path / "export", {}, np.float32)
+    assert source.tokenizer.encode("    2 and 10") == wanted != TOKENIZER.encode("    2 and 10")
+    assert (
+        transformers.AutoTokenizer.from_pretrained(tmp_path / "export").encode("    2 and 10")
+        == wanted
+    )
+    assert "PreTrainedTokenizerFast" in (tmp_path / "export/tokenizer_config.json").read_text()
+
+
 def test_chats_train_and_a_byte_level_tokenizer_keeps_its_spaces_and_its_template(tmp_path):
     model = tiny_llama.write(tmp_path / "model", vocab_size=400)
     TOKENIZER.save_pretrained(model)
