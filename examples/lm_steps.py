@@ -110,11 +110,11 @@ class Usual(Stepper):
         return nnx.split((model, optimizer), nnx.Any(self.trained, nnx.OptState), ...)
 
     def _loss_and_gradients(self, model: Llama, batch: Batch) -> tuple[jax.Array, Any]:
-        graph, params, rest = nnx.split(model, self.trained, ...)
+        graph, params, *rest = nnx.split(model, self.trained, ...)
 
         @jax.value_and_grad
         def of_part(params: Any, part: Batch) -> jax.Array:
-            return loss_of(nnx.merge(graph, params, rest, copy=True), part)
+            return loss_of(nnx.merge(graph, params, *rest, copy=True), part)
 
         if self.micro_batches == 1:
             return of_part(params, batch)
