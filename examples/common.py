@@ -40,7 +40,11 @@ def read_text(path: Path | None) -> str:
 def split_rows(tokens: np.ndarray, length: int, unit: str) -> tuple[np.ndarray, np.ndarray]:
     """Cuts tokens into rows, and holds out every tenth: returns `(training, held_out)`."""
     require_ten_rows(len(tokens), 10 * length, unit)
-    rows = tokens[: len(tokens) // length * length].reshape(-1, length)
+    return hold_out(tokens[: len(tokens) // length * length].reshape(-1, length))
+
+
+def hold_out(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows to train on, and every tenth, which is held out."""
     return np.delete(rows, np.s_[9::10], axis=0), rows[9::10]
 
 

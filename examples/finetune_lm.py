@@ -198,8 +198,7 @@ def argument_parser() -> argparse.ArgumentParser:
 
 def check_flags(args: argparse.Namespace) -> None:
     common.check_batch(args.batch)
-    if args.batch // jax.device_count() % args.micro_batches:
-        rows = args.batch // jax.device_count()
+    if (rows := args.batch // jax.device_count()) % args.micro_batches:
         raise SystemExit(
             f"--micro-batches must divide each device's {rows} rows. Change it or --batch."
         )

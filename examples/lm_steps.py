@@ -63,17 +63,15 @@ class Stepper:
         """Works from shapes alone, so it needs neither memory nor the weights."""
         dtypes = jnp.int32, jnp.int32, jnp.float32
         batch = [jax.ShapeDtypeStruct((rows, length), dtype) for dtype in dtypes]
-        layout, by_row = (
-            common.shardings(self.shapes(), mesh),
-            NamedSharding(mesh, PartitionSpec("data")),
-        )
+        shapes, by_row = self.shapes(), NamedSharding(mesh, PartitionSpec("data"))
+        layout = common.shardings(shapes, mesh)
         step = jax.jit(
             self.step,
             in_shardings=(*layout, by_row),
             out_shardings=(layout[0], None),
             donate_argnums=0,
         )
-        return step.lower(*self.shapes(), Batch._make(batch))
+        return step.lower(*shapes, Batch._make(batch))
 
 
 class Usual(Stepper):

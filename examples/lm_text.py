@@ -30,14 +30,9 @@ class Text:
         self, tokens: np.ndarray, is_learned: np.ndarray, bounds: np.ndarray, length: int
     ) -> None:
         """Row `i` lies from `bounds[i]` to `bounds[i + 1]` in the first two arrays."""
-        self._tokens, self._is_learned, self._bounds, self.length = (
-            tokens,
-            is_learned,
-            bounds,
-            length,
-        )
-        rows = np.arange(len(bounds) - 1)
-        self.training, self._held_out = np.delete(rows, np.s_[9::10]), rows[9::10]
+        self._tokens, self._is_learned, self._bounds = tokens, is_learned, bounds
+        self.length = length
+        self.training, self._held_out = common.hold_out(np.arange(len(bounds) - 1))
 
     def batch(self, seed: int, step: int, rows: int) -> Batch:
         """Each row comes once in an epoch. A resumed run sees what an unbroken one would."""

@@ -13,12 +13,12 @@ import optax
 from jax import Array, lax
 
 from optax_lamb._format import LayerwiseState
-from optax_lamb._math.array_types import is_trainable, sharded_like
+from optax_lamb._math.array_types import is_trainable
 from optax_lamb._math.fusion import following_sharding
-from optax_lamb._math.rounding import narrow
 from optax_lamb._state.entries import Entry, describe_by_field
 from optax_lamb._tree import Params, Tree
 from optax_lamb._tree.paths import with_paths
+from optax_lamb._wrappers.loss_scaling import keep_type
 
 
 def one_layer(layers: Tree, index: Array | int) -> Tree:
@@ -82,14 +82,10 @@ class Halves:
         return jax.tree.map(written, layers, weights), self._as_layer_state(stacks, state)
 
     def _step(self, half: Tree, state: Tree, grads: Tree) -> tuple[Tree, Tree]:
-        def with_old_type(old: Array, new: Array) -> Array:
-            """Optax's own states take on the dtype of the gradients, which may be wider."""
-            return sharded_like(narrow(new, old.dtype), old) if is_trainable(old) else new
-
         updates, new_state = self._tx.update(grads, state, half)
         remedy = "`tx` sees one layer at a time, so it cannot hold an array for the whole stack."
         Params(half, allow_quantized=True).gradients(updates, "update", remedy)  # Checks shapes.
-        return optax.apply_updates(half, updates), jax.tree.map(with_old_type, state, new_state)
+        return optax.apply_updates(half, updates), jax.tree.map(keep_type, state, new_state)
 
     def _as_layer_state(self, arrays: list[Array], like: Tree = None) -> Tree:
         structure = jax.tree.structure(self._layer_state if like is None else like)

@@ -10,8 +10,8 @@ from optax_lamb._tree import Params, Tree
 from optax_lamb._tree.paths import name_of, with_paths
 
 
-def depth_of(params: Tree) -> int:
-    """The number of layers, which must be the same for all their leaves."""
+def check_params(params: Tree) -> None:
+    """Requires `(shared, layers)`, with one depth for all leaves of the layers."""
     if not isinstance(params, tuple) or len(params) != 2 or not jax.tree.leaves(params[1]):
         raise TypeError(
             "`params` must be the tuple `(shared, layers)`, in which each leaf of `layers` is "
@@ -34,7 +34,6 @@ def depth_of(params: Tree) -> int:
                 f"Leaf '{name}' is split between devices along its layers, so each step would "
                 "gather all of them. Split it along another axis."
             )
-    return len(stack)
 
 
 class Parts:

@@ -34,9 +34,8 @@ class Passes(NamedTuple):
         """The last layer's output, and each layer's input in the form that it is kept in."""
 
         def through_layer(x: Tree, weights: Tree) -> tuple[Tree, Tree]:
-            return self._map(lambda batch, x: self._layer(weights, x, batch), x), jax.tree.map(
-                _kept, x
-            )
+            output = self._map(lambda batch, x: self._layer(weights, x, batch), x)
+            return output, jax.tree.map(_kept, x)
 
         x = self._map(lambda batch, _: inputs.check_activation(self.first(shared, batch)), None)
         return lax.scan(through_layer, x, layers)
@@ -102,10 +101,8 @@ class Passes(NamedTuple):
             return function(jax.tree.unflatten(structure, all_leaves), x, batch)
 
         def on_first_part(arrays: list[Array]) -> list[Array]:
-            changed, one_x = (
-                dict(zip(trained, arrays, strict=True)),
-                jax.tree.map(lambda x: x[0], x),
-            )
+            changed = dict(zip(trained, arrays, strict=True))
+            one_x = jax.tree.map(lambda x: x[0], x)
             return jax.tree.leaves(applied(changed, one_x, self.parts[0]))
 
         # A sum of zeros would take as much memory as any other, so unused leaves get no sum.

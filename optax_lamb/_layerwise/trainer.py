@@ -85,12 +85,12 @@ def layerwise(
     checks.limit("max_norm", max_norm)
 
     def init(params: Tree) -> LayerwiseState:
-        inputs.depth_of(params)
+        inputs.check_params(params)
         _trained_places(tx, params)  # To refuse `tx` early.
         return jax.jit(Halves(tx, params).init)(params)
 
     def step(params: Tree, state: Tree, batch: Tree) -> tuple[Tree, LayerwiseState, Report]:
-        inputs.depth_of(params)
+        inputs.check_params(params)
         checks.state(state, LayerwiseState)
         parts = inputs.Parts(batch, int(micro_batches))
         passes = Passes(first, layer, last, parts, *_trained_places(tx, params))
@@ -128,7 +128,7 @@ def _step(
             return (stacks, stacked_state, cotangent, norm), None
 
         carry = layers, state.layers_state, start, jnp.zeros((), float)
-        rows = jnp.arange(inputs.depth_of(params)), layer_inputs
+        rows = jnp.arange(len(jax.tree.leaves(layers)[0])), layer_inputs
         return lax.scan(through_layer, carry, rows, reverse=True)[0]
 
     # To clip, the first backward pass only measures, and a second one steps.

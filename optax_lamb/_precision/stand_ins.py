@@ -36,10 +36,8 @@ class StandIns(NamedTuple):
 
         def values(like: jax.ShapeDtypeStruct) -> np.ndarray:
             rng = np.random.default_rng(seed)
-            signs, powers = (
-                rng.choice([-1, 1], like.shape),
-                rng.uniform(lowest, highest, like.shape),
-            )
+            signs = rng.choice([-1, 1], like.shape)
+            powers = rng.uniform(lowest, highest, like.shape)
             return np.asarray(signs * 2**powers).astype(like.dtype)
 
         return {name: values(x) for name, x in self.shapes.items()}

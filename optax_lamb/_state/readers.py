@@ -31,9 +31,8 @@ def trust_ratios(state: Tree, params: Tree) -> Tree:
     ids, stacked = leaf_ids(list(tree.leaves)), [log for log in logs if log.ratios.ndim > 1]
     ratios, has_all = logged_ratios(logs, ids)
     found = dict(zip(tree.leaves, ratios, strict=True))
-    if (
-        stacked
-    ):  # `layerwise` keeps a log for each layer. The layers are the second half of `params`.
+    # `layerwise` keeps a log for each layer. The layers are the second half of `params`.
+    if stacked:
         by_layer, has_all_of_layer = jax.vmap(logged_ratios, (0, None))(stacked, ids)
         has_all &= has_all_of_layer.all()
         found |= {k: x for k, x in zip(found, by_layer.T, strict=True) if tree.paths[k][0] == "1"}

@@ -16,9 +16,8 @@ from optax_lamb._tree.paths import Path, Tree, name_of, prefixes, with_paths
 # A tree like the parameters, a prefix of that tree, or a function of them that returns either.
 PerLeaf = Tree | Callable[[Tree], Tree]
 
-_HalfLeaves = frozenset[
-    tuple[Path, tuple[int, ...], np.dtype]
-]  # The path, shape and dtype of each.
+# The path, the shape and the dtype of each.
+_HalfLeaves = frozenset[tuple[Path, tuple[int, ...], np.dtype]]
 # Unlike a context variable of Python's, this one makes `jit` trace again when its value changes.
 _USERS_HALF_LEAVES = jax.make_user_context(frozenset())
 

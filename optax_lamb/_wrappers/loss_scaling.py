@@ -118,7 +118,7 @@ def with_loss_scaling(
             steps, inner_state = inner.update(grads, state.inner_state, params, **extra)
 
         steps = jax.tree.map(lambda x: skip.select(NO_STEP, x) if is_trainable(x) else x, steps)
-        inner_state = jax.tree.map(_keep_type, state.inner_state, inner_state)
+        inner_state = jax.tree.map(keep_type, state.inner_state, inner_state)
         inner_state = jax.tree.map(skip.select, state.inner_state, inner_state)
         total = jnp.where(overflows, optax.safe_increment(state.total_skipped), state.total_skipped)
         in_a_row = jnp.where(overflows, optax.safe_increment(state.consecutive_skipped), 0)
@@ -138,7 +138,7 @@ def _is_not_finite(grad: Array, factor: Array) -> Array:
     return (~jnp.isfinite(_unscale(grad, factor))).astype(jnp.float32)
 
 
-def _keep_type(old: Array, new: Array) -> Array:
+def keep_type(old: Array, new: Array) -> Array:
     """`new` with the dtype and the sharding of `old`.
 
     The state of an Optax optimizer takes on those of the gradients, which we have widened.

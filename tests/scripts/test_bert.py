@@ -18,7 +18,7 @@ import bert_drift
 import masked_text
 import train_bert
 from compute import assert_compiles_for_an_h100, dtypes_of_products
-from helpers import assert_close, assert_same_bits
+from helpers import assert_close, assert_same_bits, contents
 
 WORDS = ["[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "cat", "sat", "on", "a", "café", "mat"]
 CONFIG = bert.Config(len(WORDS), 16, 2, 2, 32, 16)
@@ -33,10 +33,6 @@ def flags(folder, out, *others):
 
 def load(folder):
     return bert.Source(str(folder)).load()
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture(scope="module")

@@ -29,10 +29,9 @@ import optax_lamb
 import resuming
 import tiny_llama
 from compute import assert_compiles_for_an_h100, dtypes_of_products
-from helpers import assert_close, assert_same_bits
+from helpers import assert_close, assert_same_bits, contents
 from lm_runs import (
     TEXT,
-    contents,
     exported_loss,
     flags,
     gains,

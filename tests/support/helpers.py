@@ -124,6 +124,10 @@ def masters(result):
     return ol.master_params(state, params)
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def assert_close(actual, wanted, tolerance=2e-6):
     """Each leaf's largest error is within `tolerance` of its largest magnitude."""
 

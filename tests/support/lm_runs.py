@@ -39,10 +39,6 @@ def weights(folder):
     return safetensors.numpy.load_file(folder / "model/model.safetensors")
 
 
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
 def mesh():
     return jax.sharding.Mesh(jax.devices(), ("data",))
 
