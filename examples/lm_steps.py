@@ -134,7 +134,7 @@ class Layerwise(Stepper):
 
     def step(self, changing: Any, frozen: Any, batch: Batch) -> tuple[Any, tuple[jax.Array, ...]]:
         params, state, report = self._trainer().step(*changing, batch)
-        return (params, state), report
+        return (params, state), (report.loss, report.grad_norm)
 
     def model(self, changing: Any, frozen: Any) -> Llama:
         (shared, layers), _ = changing

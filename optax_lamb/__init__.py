@@ -27,7 +27,7 @@ from optax_lamb._wrappers.clipping import rescale_and_clip
 from optax_lamb._wrappers.loss_scaling import with_loss_scaling
 from optax_lamb._wrappers.master_weights import with_master_weights
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "LayerwiseState",
     "LossScaleState",

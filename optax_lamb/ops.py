@@ -21,7 +21,7 @@ from optax_lamb._optimizers.fp16_sgd import require_fp16
 from optax_lamb._optimizers.lamb import LambRule
 from optax_lamb._optimizers.sgd import momentum_rule
 from optax_lamb._step import Values
-from optax_lamb._step.sums import long_sum
+from optax_lamb._step.sums import plain_norm
 
 __all__ = ["lamb_phase1", "lamb_phase2", "lamb_update", "momentum_sgd_update"]
 
@@ -118,7 +118,8 @@ def lamb_update(
     (w,), rate = _widened(weight=weight), checks.rate(learning_rate)
     checks.non_negative("weight_decay", weight_decay)
     limits = checks.trust_limits(weight_norm_bounds, ratio_bounds)
-    if not always_adapt:
+    checks.boolean("decoupled_decay", decoupled_decay)
+    if not checks.boolean("always_adapt", always_adapt):
         limits = limits.only_while_decaying(weight_decay)
     phase1_options["weight_decay"] = 0.0 if decoupled_decay else weight_decay
     u, mu, nu = lamb_phase1(w, grad, mu, nu, step, **phase1_options)
@@ -126,10 +127,7 @@ def lamb_update(
     def decayed(x: Array) -> Array:
         return formulas.decoupled_decay(x, rate, weight_decay, w) if decoupled_decay else x
 
-    def norm(x: Array) -> Array:
-        return formulas.root(long_sum(formulas.square(x), range(x.ndim)).reshape(()))
-
-    ratio = trust_ratio(norm(decayed(w)), norm(u), limits)
+    ratio = trust_ratio(plain_norm([decayed(w)]), plain_norm([u]), limits)
     return narrow(w + decayed(_step_along(u, ratio, rate)), dtype_of(weight)), mu, nu
 
 

@@ -1,29 +1,32 @@
 """Refuses the Optax transforms around ours that would give a wrong result.
 
-The update of a 16-bit leaf is mostly zero, and now and then a whole gap, while the true step has
-already gone into the master. So a transform that scales or averages such updates cannot be right.
+A *follower* is a transform that comes after one of our optimizers in a chain. It may log the
+updates, or freeze leaves or single elements, but not change them: `contents.py` says why.
 
 Optax tells a transform nothing of its surroundings. They show only on the call stack, so this file
 reads Optax's frames and the names of their local variables, while a step is traced. If a release of
 Optax renames those, the step runs unchecked, and `test_refusals.py` fails.
 """
 
+import contextlib
 import inspect
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
+import jax
 import numpy as np
 
-from optax_lamb._engine import followers
+from optax_lamb._engine import contents
+from optax_lamb._engine.contents import Content
+from optax_lamb._engine.options import MasterOptions
+from optax_lamb._engine.programs import TracedUpdate, Update, is_input
 from optax_lamb._math.array_types import dtype_of, is_half
-from optax_lamb._tree import Params, Path
+from optax_lamb._tree import Params, Path, Tree
 from optax_lamb._tree.paths import name_of
 
-WRAP_THE_CHAIN = """Wrap the whole chain:
-
-    tx = optax_lamb.with_master_weights(optax.chain(...))  # Every transform goes inside."""
 SCALE_OUTSIDE = (
     "`with_loss_scaling` is inside `optax.MultiSteps`, whose accumulator never recovers from an "
     "overflow. Use `with_loss_scaling(optax.MultiSteps(...))`."
@@ -31,34 +34,49 @@ SCALE_OUTSIDE = (
 # These wrappers work out updates of their own from those of the optimizer inside them.
 _LOSING_WRAPPERS = ("lookahead", "mechanize", "schedule_free")
 _Locals = Mapping[str, Any]
+# For each follower, the arguments of its latest trace, and the leaves that it changed. Without
+# them, each optimizer in a chain would trace all that follow it again, and so would an eager step.
+_VERDICTS: weakref.WeakKeyDictionary[Update, tuple[object, set[Path]]] = weakref.WeakKeyDictionary()
 
 
-def refuse_lost_steps(tree: Params) -> None:
-    """Raises if a transform around the caller would lose its steps of half-precision leaves."""
+def wrap_the_chain(options: Iterable[object] = ()) -> str:
+    """The remedy for lost steps. The wrapper would override the optimizers' `options`."""
+    chosen = {k: v for x in options if isinstance(x, MasterOptions) for k, v in x.chosen().items()}
+    if chosen.get("storage", "") is None:  # It keeps no masters, so it is no remedy.
+        del chosen["storage"]
+    arguments = "".join(f", {name}={value!r}" for name, value in chosen.items())
+    moved = ", and move these options from your optimizer to the wrapper" if chosen else ""
+    call = f"optax_lamb.with_master_weights(optax.chain(...){arguments})"
+    return f"Wrap the whole chain{moved}:\n\n    tx = {call}  # Every transform goes inside."
+
+
+def refuse_lost_steps(tree: Params, options: MasterOptions) -> None:
+    """Raises if a transform around the caller would lose its steps of 16-bit leaves."""
     if not (half := _half_leaves(tree)):
         return
     is_flattened = False
     for caller, variables in _optax_callers():
         is_flattened |= caller == "flatten"
         if caller in _LOSING_WRAPPERS:
-            _refuse(half, min(half), f"`{caller}` sees only rounded updates")
+            _refuse(half, min(half), f"`{caller}` sees only rounded updates", options)
         if caller in ("chain", "named_chain"):
             params, extra_args = variables.get("params"), variables.get("extra_args", {})
             if is_flattened:  # Our one leaf stands for all of these.
                 half = _half_leaves(Params(params, allow_quantized=True))
-            for name, update, state in _still_to_come(caller, variables):
-                if changed := followers.changed_by(update, state, params, extra_args) & set(half):
+            for name, update, state in _followers(caller, variables):
+                if changed := _changed_by(update, state, params, extra_args) & set(half):
                     reason = f"transform {name} in `optax.{caller}` changes its rounded updates"
-                    _refuse(half, min(changed), reason)
+                    _refuse(half, min(changed), reason, options)
 
 
-def refuse_hidden_leaves(tree: Params) -> None:
+def refuse_hidden_leaves(tree: Params, options: MasterOptions) -> None:
     """For `init`. `optax.flatten` turns a model of mixed dtypes into one float32 leaf."""
     for caller, variables in _optax_callers():
         if caller == "flatten":
             hidden = _half_leaves(Params(variables.get("params"), allow_quantized=True))
             if hidden and not _half_leaves(tree):
-                _refuse(hidden, min(hidden), "`optax.flatten` joins it with leaves of other dtypes")
+                reason = "`optax.flatten` joins it with leaves of other dtypes"
+                _refuse(hidden, min(hidden), reason, options)
 
 
 def refuse_accumulator() -> None:
@@ -72,7 +90,7 @@ def warn_of_missing_masters(transform: str, tree: Params) -> None:
     if half := [name for name, x in tree.floats.items() if is_half(x)]:
         warnings.warn(
             f"`{transform}` keeps no master for leaf '{half[0]}', whose small steps are lost "
-            f"unless another transform keeps one. {WRAP_THE_CHAIN}",
+            f"unless another transform keeps one. {wrap_the_chain()}",
             stacklevel=3,
         )
 
@@ -81,13 +99,13 @@ def _optax_callers() -> Iterator[tuple[str, _Locals]]:
     """The name and the variables of each Optax transform that is running, from the inside out."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         module, code = frame.f_globals.get("__name__", ""), frame.f_code
-        if module == followers.__name__:  # This is no real step, but the trial of a follower.
+        if code is _changed_by.__code__:  # This is no real step, but the trace of a follower.
             return
         if module.startswith("optax.") and code.co_name in ("init_fn", "update", "update_fn"):
             yield code.co_qualname.split(".")[0], frame.f_locals
 
 
-def _still_to_come(chain: str, variables: _Locals) -> list[tuple[str, followers.Update, Any]]:
+def _followers(chain: str, variables: _Locals) -> list[tuple[str, Update, Any]]:
     """The name, the `update` and the state of each transform after the one that is running."""
     try:
         states, done = variables["state"], len(variables["new_state"])
@@ -101,11 +119,49 @@ def _still_to_come(chain: str, variables: _Locals) -> list[tuple[str, followers.
     return links[done + 1 :]
 
 
+def _changed_by(update: Update, state: Tree, params: Tree, extra_args: _Locals) -> set[Path]:
+    """The leaves whose updates a follower changes."""
+    leaves, structure = jax.tree.flatten((state, params, extra_args))
+    # A Python number is built into the trace, so the verdict holds only for its present value.
+    arguments = structure, [jax.typeof(x) if is_input(x) else x for x in leaves]
+    latest = None
+    with contextlib.suppress(TypeError):  # The follower cannot be a key, as a dataclass cannot.
+        latest = _VERDICTS.get(update)
+    if latest and latest[0] == arguments:
+        return latest[1]
+    changed = _trace_follower(update, state, params, extra_args)
+    # Any other object may change unseen, or hold on to tracers.
+    if all(is_input(x) or isinstance(x, int | float | str) for x in leaves):
+        with contextlib.suppress(TypeError):
+            _VERDICTS[update] = arguments, changed
+    return changed
+
+
+def _trace_follower(update: Update, state: Tree, params: Tree, extra_args: _Locals) -> set[Path]:
+    """The same, from a new trace. It is empty if the follower needs values, as to print them."""
+    tree = Params(params, allow_quantized=True)
+
+    def follow(updates: Tree, state: Tree, params: Tree, **extra: Any) -> tuple[Tree, Tree]:
+        updates = tree.complete_updates(updates, None, None)
+        try:
+            return update(updates, state, params, **extra)
+        except (TypeError, AttributeError, jax.errors.JAXIndexError):
+            # A tracer raises these where a value is needed. A real fault shows in the real step.
+            return None, None
+
+    traced = TracedUpdate(follow, tree.floats, state, params, extra_args)
+    found = contents.of_updates(traced, of_grads=Content.UPDATE)
+    return {path for path, content in found.items() if content & contents.ALTERED}
+
+
 def _half_leaves(tree: Params) -> dict[Path, np.dtype]:
     return {tree.paths[name]: dtype_of(x) for name, x in tree.floats.items() if is_half(x)}
 
 
-def _refuse(half: dict[Path, np.dtype], path: Path, reason: str) -> NoReturn:
+def _refuse(
+    half: dict[Path, np.dtype], path: Path, reason: str, options: MasterOptions
+) -> NoReturn:
+    remedy = wrap_the_chain([options])
     raise ValueError(
-        f"Leaf '{name_of(path)}' loses steps in {half[path]}, because {reason}. {WRAP_THE_CHAIN}"
+        f"Leaf '{name_of(path)}' loses steps in {half[path]}, because {reason}. {remedy}"
     )

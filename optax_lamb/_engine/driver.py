@@ -9,6 +9,7 @@ import optax
 from jax import Array
 
 from optax_lamb import _checks as checks
+from optax_lamb._engine.contents import tagged
 from optax_lamb._engine.parts import BufferPart, MasterPart
 from optax_lamb._engine.ratios import RatioPart
 from optax_lamb._engine.skipping import Skip
@@ -106,6 +107,8 @@ def step_leaves(
         new = results.leaves[name]
         skip.report_handled((leaf.residual, leaf.buffers), (new.residual, new.buffers))
         if codec and is_half(leaf.value):
+            if codec.option:  # It keeps a master, or rounds without bias.
+                results.leaves[name] = new = new._replace(update=tagged(new.update))
             skip.report_handled(NO_STEP, new.update)
     return results
 

@@ -23,6 +23,11 @@ class MasterOptions(NamedTuple):
     update_dtype: str | None = None
     dither: bool = True
 
+    def chosen(self) -> dict[str, object]:
+        """Those that differ from their defaults, by their names in `with_master_weights`."""
+        defaults = self._field_defaults.items()
+        return {name: x for name, default in defaults if (x := getattr(self, name)) != default}
+
 
 class SgdOptions(NamedTuple):
     """What `convert_state` must know to fill a `MomentumSgdState`."""

@@ -55,7 +55,7 @@ class MasterPart:
         self, tree: Params, inner_state: Tree, residuals: dict[str, Array] | None = None
     ) -> MasterWeightsState:
         """A caller that has needed the `first_residuals` already passes them in."""
-        callers.refuse_hidden_leaves(tree)
+        callers.refuse_hidden_leaves(tree, self.options)
         residuals = self.first_residuals(tree) if residuals is None else residuals
         state = MasterWeightsState(tree.new_field(residuals), jnp.zeros((), jnp.int32), inner_state)
         announce(state.rounding_step, self.options)
@@ -64,7 +64,7 @@ class MasterPart:
     def read(self, tree: Params, state: Tree) -> tuple[dict[str, Array], Array | None]:
         """The residuals and this step's seed, if it needs one. Raises if the step would be lost."""
         checks.state(state, MasterWeightsState)
-        callers.refuse_lost_steps(tree)
+        callers.refuse_lost_steps(tree, self.options)
         _refuse_widened_leaves(tree, state.residual)
         describe = functools.partial(registry.describe_residual, argument=self.options.argument)
         residuals = tree.read_field(state.residual, "residual", self._residual_dtype, describe)

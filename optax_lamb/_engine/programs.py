@@ -1,15 +1,79 @@
-"""Goes through a traced program with facts about its arrays in place of their values."""
+"""Traces an optimizer's `update`, and goes through the program with facts in place of values.
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+A transform does not say how it treats a leaf, but its traced program shows that. Two kinds of fact
+are followed through it: which inputs an array depends on (here), and whether it still is the update
+that a master made (`contents.py`). Nothing is compiled or run.
+"""
 
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
+from optax_lamb._math.fusion import TRACING_FOR_ANALYSIS
+from optax_lamb._tree import Path, Tree
+from optax_lamb._tree.paths import is_absent, with_paths
+
+Update = Callable[..., tuple[Tree, Tree]]  # The `update` of a transform.
+Program = ClosedJaxpr | Jaxpr
+Sources = frozenset[int]  # The indices of the inputs that an array depends on.
+RANDOM_DRAW = -1  # Among the sources of an array, it stands for a draw from `jax.random`.
 _Fact = TypeVar("_Fact")
 
 
+class Slot(NamedTuple):
+    """An input or a result of a traced `update`."""
+
+    # "grads", "state", "params" or "extra_args" for an input. "updates" or "state" for a result.
+    tree: str
+    path: Path  # Within that tree.
+    value: Any  # The array, or only its shape and dtype.
+
+
+class TracedUpdate:
+    """The program of `update(grads, state, params, **extra_args)`, for arrays or their shapes.
+
+    Every array becomes an input. If the state's arrays were constants, a factor that starts at 1
+    would seem to stay at 1.
+    """
+
+    def __init__(
+        self, update: Update, grads: Tree, state: Tree, params: Tree, extra_args: Mapping[str, Any]
+    ) -> None:
+        arguments = {"grads": grads, "state": state, "params": params, "extra_args": {**extra_args}}
+        leaves, structure = jax.tree.flatten(tuple(arguments.values()))
+        arrays = {i: x for i, x in enumerate(leaves) if is_input(x)}
+        self.inputs = [slot for i, slot in enumerate(_slots(arguments)) if i in arrays]
+        self.results: list[Slot] = []
+
+        def flat_update(arrays: dict[int, jax.Array]) -> list[jax.Array]:
+            all_leaves = [arrays.get(i, x) for i, x in enumerate(leaves)]
+            *given, extra = jax.tree.unflatten(structure, all_leaves)
+            updates, new_state = update(*given, **extra)
+            slots = _slots({"updates": updates, "state": new_state})
+            slots = [slot for slot in slots if is_input(slot.value)]
+            self.results = [slot._replace(value=jax.typeof(slot.value)) for slot in slots]
+            return [slot.value for slot in slots]
+
+        with TRACING_FOR_ANALYSIS(True):
+            self.program = jax.make_jaxpr(flat_update)(arrays)
+
+
+def is_input(leaf: object) -> bool:
+    """Any other leaf, such as a Python number, is built into the program as a constant."""
+    return isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+
+
+def _slots(trees: dict[str, Tree]) -> list[Slot]:
+    pairs = ((name, pair) for name, tree in trees.items() for pair in with_paths(tree))
+    return [Slot(name, path, x) for name, (path, x) in pairs if not is_absent(x)]
+
+
 def facts_of_results(
-    program: ClosedJaxpr | Jaxpr,
+    program: Program,
     inputs: Sequence[_Fact],
     of_constant: Callable[[Any], _Fact],
     apply: Callable[[JaxprEqn, list[_Fact]], Sequence[_Fact]],
@@ -26,3 +90,49 @@ def facts_of_results(
         results = apply(operation, [read(x) for x in operation.invars])
         facts |= zip(operation.outvars, results, strict=True)
     return [read(x) for x in jaxpr.outvars]
+
+
+def called_programs(operation: JaxprEqn) -> tuple[Sequence[Program], int]:
+    """The programs of which the operation runs one, and how many of its first inputs pick that one.
+
+    There are none for a loop, or for a function with a derivative of its own. The results of those
+    are taken to depend on all their inputs, since a derivative may use one that the value does not.
+    """
+    name = operation.primitive.name
+    if name == "cond":
+        return operation.params["branches"], 1
+    return [operation.params["jaxpr"]] if name in ("jit", "pjit", "shard_map") else [], 0
+
+
+def dependence(program: Program) -> tuple[list[Sources], Sources]:
+    """The sources of each result, and those of all side effects, such as a callback.
+
+    An input that is not among the sources of a result is proved to have no effect on it.
+    """
+    of_effects = set[int]()
+
+    def apply(operation: JaxprEqn, inputs: list[Sources]) -> list[Sources]:
+        programs, picking = called_programs(operation)
+        if not programs:
+            draws = [RANDOM_DRAW] if operation.primitive.name == "random_bits" else []
+            return [Sources(draws).union(*inputs)] * len(operation.outvars)
+        operands = dict(enumerate(inputs[picking:])) | {RANDOM_DRAW: Sources([RANDOM_DRAW])}
+        return [
+            Sources().union(*inputs[:picking], *(operands[i] for x in choices for i in x))
+            for choices in zip(*map(of_called_program, programs), strict=True)
+        ]
+
+    def apply_and_note_effects(operation: JaxprEqn, inputs: list[Sources]) -> list[Sources]:
+        if operation.effects:
+            of_effects.update(*inputs)
+        return apply(operation, inputs)
+
+    def of_results(program: Any, apply: Callable[..., list[Sources]]) -> list[Sources]:
+        inputs = [Sources([i]) for i in range(len(getattr(program, "jaxpr", program).invars))]
+        return facts_of_results(program, inputs, lambda _: Sources(), apply)
+
+    @functools.cache  # A jitted function is called for many leaves.
+    def of_called_program(program: Program) -> list[Sources]:
+        return of_results(program, apply)
+
+    return of_results(program, apply_and_note_effects), Sources(of_effects)

@@ -1,23 +1,54 @@
 """Skipping a step without a second copy of the state."""
 
-import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Mapping
 from contextvars import ContextVar
 
 import jax
+import optax
 from jax import Array
 
-from optax_lamb._store.master_codec import old_if_skipped
+from optax_lamb._math.array_types import is_half, is_trainable, sharded_like
+from optax_lamb._math.rounding import narrow
+from optax_lamb._store.master_codec import NO_STEP, old_if_skipped
 from optax_lamb._tree import Tree
 
 
-class Skip:
-    """Lets `with_loss_scaling` tell this package's transforms inside it that a step is skipped.
+def update_unless(
+    is_skipped: Array | None,
+    tx: optax.GradientTransformationExtraArgs,
+    grads: Tree,
+    state: Tree,
+    params: Tree,
+    extra_args: Mapping[str, object],
+) -> tuple[Tree, Tree]:
+    """`tx.update`, but on a skipped step the updates change nothing, and the state stays."""
+    skip = Skip(is_skipped, state)
+    token = _OFFERED.set(skip)
+    try:
+        updates, new_state = tx.update(grads, state, params, **extra_args)
+    finally:
+        _OFFERED.reset(token)
+    updates = jax.tree.map(lambda x: skip.select(NO_STEP, x) if is_trainable(x) else x, updates)
+    return updates, jax.tree.map(skip.select, state, jax.tree.map(_keep_type, state, new_state))
 
-    The wrapper could choose between the old and the new state after the step, but that keeps both
+
+def _keep_type(old: Array, new: Array) -> Array:
+    """`new` with the dtype and the sharding of `old`.
+
+    The state of an Optax optimizer takes on those of the gradients, which we have widened.
+    """
+    if is_trainable(old):
+        new = sharded_like(new, old)
+    return narrow(new, old.dtype) if is_half(old) and new.dtype != old.dtype else new
+
+
+class Skip:
+    """Lets `update_unless` tell this package's transforms inside it that a step is skipped.
+
+    The caller could choose between the old and the new state after the step, but that keeps both
     in memory. A transform can instead choose as it writes each array, in place, and report those
-    arrays as handled. The wrapper chooses for the rest, so a transform that ignores this is right.
+    arrays as handled. The caller chooses for the rest, so a transform that ignores this is right.
 
     It travels in a context variable. An extra argument of `update` would reach a line search, which
     hands it on to the user's loss function.
@@ -27,18 +58,9 @@ class Skip:
         self.flag = flag
         self._array_ids = _array_ids(state)
         # By the ids of the old and the new array. The references are weak, or the tracers of a
-        # `lax.cond` inside the wrapper would outlive it.
+        # `lax.cond` inside the optimizer would outlive it.
         self._handled: weakref.WeakValueDictionary[tuple[int, int], Array]
         self._handled = weakref.WeakValueDictionary()
-
-    @contextlib.contextmanager
-    def offered(self) -> Iterator[None]:
-        """Within this block, the transforms that are given a part of the state can find it."""
-        token = _OFFERED.set(self)
-        try:
-            yield
-        finally:
-            _OFFERED.reset(token)
 
     @classmethod
     def offered_to(cls, state: Tree) -> "Skip":

@@ -1,76 +1,125 @@
-"""Which inputs a result depends on, and so whether an optimizer can step one layer at a time."""
+"""Which gradients an optimizer needs, and whether it can step one layer at a time."""
 
+import contextlib
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple, NoReturn
 
 import jax
 import optax
 
-from optax_lamb._format import TrustRatioState
-from optax_lamb._precision import fingerprints
-from optax_lamb._precision.fingerprints import Fingerprint
-from optax_lamb._state.entries import describe_by_field
-from optax_lamb._tree import Params, Path, Tree
-from optax_lamb._tree.paths import name_of
+from optax_lamb._engine.programs import RANDOM_DRAW, Slot, TracedUpdate, dependence
+from optax_lamb._layerwise.optimizer import is_kept_once
+from optax_lamb._math.array_types import is_key
+from optax_lamb._precision.check import require_masters, state_and_options
+from optax_lamb._state.entries import describe, describe_by_field
+from optax_lamb._tree import Path, Tree
+from optax_lamb._tree.paths import name_of, with_paths
 
-_RATIO_LOG = "log"  # It holds the ratios of all leaves, but no step reads it.
-
-
-def sources(function: Callable[..., list[Any]], arrays: list[Any]) -> list[set[int]]:
-    """For each result of `function(arrays)`, the places of the arrays that it depends on."""
-    inputs = [Fingerprint(0, frozenset([place])) for place in range(len(arrays))]
-    results = fingerprints.of_results(jax.make_jaxpr(function)(arrays), inputs)
-    return [{x for x in result.operations if isinstance(x, int)} for result in results]
+_LAYERS = "1"  # The first key in the path of each leaf of the layers, in `(shared, layers)`.
 
 
-def trained_leaves(tx: optax.GradientTransformation, shapes: Tree) -> set[Path]:
-    """The leaves whose gradients `tx` reads. Raises if the step of one leaf depends on another."""
-    # With each leaf twice, a sum over all gradients shows even if only one leaf is trained.
-    doubled = jax.tree.map(lambda x: [x, x], shapes)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            reads, mixed = _trace(tx, doubled)
-        reads = {path[:-1] for path in reads}
-        mixed = [path[:-1] for path in mixed]
-    except Exception:  # It holds a tree of exactly the user's structure. A real fault shows again.
-        reads, mixed = _trace(tx, shapes)
-    if mixed:
-        raise ValueError(
-            f"`tx` needs all gradients at once: it combines leaf '{name_of(mixed[0])}' with "
-            "others, and `layerwise` shows it one layer at a time. For a global clip, take that "
-            "out of `tx` and pass `max_norm` to `layerwise`. For loss scaling, train in bfloat16, "
-            "which needs none. Any other such transform needs the usual step."
+class Gradients(NamedTuple):
+    """The paths of two sets of leaves."""
+
+    needed: set[Path]  # For any other leaf, zeros are proved to give the same result.
+    trained: set[Path]  # Their gradients can change their weights, and so count in the norm.
+
+
+def check_optimizer(
+    tx: optax.GradientTransformationExtraArgs, shapes: Tree, extra_args: Mapping[str, object]
+) -> Gradients:
+    """Raises unless `tx` can step the layers in turn. `shapes` has only one layer."""
+    state, options = state_and_options(tx, shapes)
+    traced = TracedUpdate(tx.update, shapes, state, shapes, extra_args)
+    flow = _Flow(traced)
+    flow.refuse_combined_leaves()
+    for copies in _traces_with_copies(tx, shapes, extra_args):
+        _Flow(copies).refuse_combined_leaves()
+
+    paths = dict(with_paths(shapes))
+    once = {id(x.value) for x in describe_by_field(state, shapes) if is_kept_once(x, paths)}
+    flow.refuse_what_layers_would_share([x for x in traced.inputs if id(x.value) in once])
+    require_masters(traced, describe(state, shapes), options)
+    return flow.gradients()
+
+
+def _traces_with_copies(
+    tx: optax.GradientTransformationExtraArgs, shapes: Tree, extra_args: Mapping[str, object]
+) -> Iterator[TracedUpdate]:
+    """Traces of `tx` on trees that hold each leaf twice. They serve only to refuse it.
+
+    If a global clip covers a single leaf, the real tree cannot show that it would combine layers.
+    The first tree keeps the start of each path, and the second its end, so that labels of either
+    kind put a copy in the group of its leaf.
+    """
+    for tree in (jax.tree.map(lambda x: [x, x], shapes), (*shapes, shapes[1])):
+        traced = None
+        # These are raised by an optimizer that expects exactly the user's structure.
+        wrong_structure = contextlib.suppress(AttributeError, LookupError, TypeError, ValueError)
+        with wrong_structure, warnings.catch_warnings(action="ignore"):
+            traced = TracedUpdate(tx.update, tree, jax.eval_shape(tx.init, tree), tree, extra_args)
+        if traced:
+            yield traced
+
+
+class _Flow:
+    """Which inputs reach each result of an optimizer, in this step or through its state later."""
+
+    def __init__(self, traced: TracedUpdate) -> None:
+        self._inputs = traced.inputs
+        of_results, of_effects = dependence(traced.program)
+        self._read = of_effects.union(*of_results)
+        self._sources = {x[:2]: found for x, found in zip(traced.results, of_results, strict=True)}
+        self._updated = [x.path for x in traced.results if x.tree == "updates"]
+
+    def gradients(self) -> Gradients:
+        read = [x for i, x in enumerate(self._inputs) if i in self._read]
+        reaching = [x for path in self._updated for x in self._reaching("updates", path)[0]]
+        return Gradients(
+            *({x.path for x in slots if x.tree == "grads"} for slots in (read, reaching))
         )
-    # A path that ended in a Flax box's `.value` has kept that key, since it was no longer the last.
-    return reads | {path[:-1] for path in reads if path[-1] == "value"}
+
+    def refuse_combined_leaves(self) -> None:
+        for path in self._updated:
+            for slot in self._reaching("updates", path)[0]:
+                if slot.tree in ("grads", "params") and slot.path != path:
+                    _refuse_combined(path)
+
+    def refuse_what_layers_would_share(self, kept_once: list[Slot]) -> None:
+        """`kept_once` are the arrays of the state that serve all layers."""
+        for scalar in kept_once:
+            for slot in self._reaching("state", scalar.path)[0]:
+                if slot.tree in ("grads", "params") and slot.path[0] == _LAYERS:
+                    _refuse_combined(slot.path)
+        # Each layer gets keys of its own in place of these.
+        extra_args = [x for x in self._inputs if x.tree == "extra_args"]
+        keys = {x[:2] for x in kept_once + extra_args if is_key(x.value)}
+        for path in self._updated:
+            slots, is_random = self._reaching("updates", path)
+            if is_random and path[0] == _LAYERS and keys.isdisjoint(x[:2] for x in slots):
+                raise ValueError(
+                    f"`tx` would draw the same random numbers for each layer of '{name_of(path)}'. "
+                    "Let it draw them from one `jax.random.key`, which it keeps in its state or "
+                    "takes as an extra argument."
+                )
+
+    def _reaching(self, tree: str, path: Path) -> tuple[list[Slot], bool]:
+        """The inputs that reach this result, and whether a random draw does."""
+        found, new = set[int](), set(self._sources.get((tree, path), ()))
+        while new:
+            found |= new
+            # An array of the state is an earlier step's result. No other input is.
+            earlier = (self._sources.get(self._inputs[i][:2], ()) for i in new - {RANDOM_DRAW})
+            new = set[int]().union(*earlier) - found
+        return [self._inputs[i] for i in sorted(found - {RANDOM_DRAW})], RANDOM_DRAW in found
 
 
-def _trace(tx: optax.GradientTransformation, shapes: Tree) -> tuple[set[Path], list[Path]]:
-    """The leaves whose gradients are read, and those that reach a result which is not their own."""
-    paths = list(Params(shapes, allow_quantized=True).paths.values())
-    known = set(paths)
-
-    def owners_in(state: Tree) -> list[Any]:
-        """For each array, the path of its leaf, None if it has none, or `_RATIO_LOG`."""
-        return [
-            _RATIO_LOG if x.kind is TrustRatioState else x.path if x.path in known else None
-            for x in describe_by_field(state, shapes)
-        ]
-
-    state = jax.eval_shape(tx.init, shapes)
-    arrays, structure = jax.tree.flatten((shapes, state, shapes))
-    input_owners, result_owners = [*paths, *owners_in(state), *paths], list[Any]()
-
-    def update(arrays: list[Any]) -> list[Any]:
-        updates, state = tx.update(*jax.tree.unflatten(structure, arrays))
-        result_owners.extend(Params(updates, allow_quantized=True).paths.values())
-        result_owners.extend(owners_in(state))
-        return jax.tree.leaves((updates, state))
-
-    reads, mixed = set[Path](), set[Any]()
-    for places, owner in zip(sources(update, arrays), result_owners, strict=True):
-        if owner != _RATIO_LOG:
-            reads |= {paths[place] for place in places if place < len(paths)}
-            mixed |= {input_owners[place] for place in places} - {owner, None, _RATIO_LOG}
-    return reads, sorted(mixed)
+def _refuse_combined(path: Path) -> NoReturn:
+    raise ValueError(
+        f"`tx` needs all gradients at once: it combines leaf '{name_of(path)}' with others, and "
+        "`layerwise` shows it one layer at a time. For a global clip, take that out of `tx` and "
+        "pass `max_norm` to `layerwise`, which also skips a step that is not finite. For loss "
+        "scaling, train in bfloat16, which needs none. Any other such transform needs the standard "
+        "training step."
+    )

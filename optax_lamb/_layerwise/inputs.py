@@ -1,13 +1,25 @@
 """Checks what `layerwise` is given, and splits the batch."""
 
+from collections.abc import Hashable, Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from optax_lamb._math.array_types import is_array, is_traced, is_trainable
+from optax_lamb._layerwise import keys
+from optax_lamb._math.array_types import (
+    dtype_of,
+    is_array,
+    is_traced,
+    is_trainable,
+    varying_along,
+    varying_axes,
+)
+from optax_lamb._math.rounding import widen
 from optax_lamb._tree import Params, Tree
 from optax_lamb._tree.paths import name_of, with_paths
+from optax_lamb._tree.per_leaf import as_tuple, is_tracked_axis
 
 
 def check_params(params: Tree) -> None:
@@ -20,46 +32,88 @@ def check_params(params: Tree) -> None:
     for name, leaf in Params(params, allow_quantized=True).leaves.items():
         if not is_array(leaf):
             raise TypeError(f"Leaf '{name}' of `params` is no array. Filter it out of the model.")
-    (first, stack), *_ = layers = Params(params[1], allow_quantized=True).leaves.items()
+    (first, stacked), *_ = layers = Params(params[1], allow_quantized=True).leaves.items()
     for name, leaf in layers:
-        if not np.shape(leaf) or np.shape(leaf)[:1] != np.shape(stack)[:1] or not len(leaf):
-            other = f", and leaf '{first}' has {np.shape(stack)}" if name != first else ""
+        if not np.shape(leaf) or np.shape(leaf)[:1] != np.shape(stacked)[:1] or not len(leaf):
+            other = f", and leaf '{first}' has {np.shape(stacked)}" if name != first else ""
             raise ValueError(
                 f"Leaf '{name}' of the layers has shape {np.shape(leaf)}{other}. Stack all of "
                 "them to one depth on axis 0, and put any other leaf among the shared ones."
             )
         sharding = jax.typeof(leaf).sharding if is_traced(leaf) else getattr(leaf, "sharding", None)
-        if sharding is not None and sharding.shard_shape(leaf.shape)[0] != len(leaf):
+        spec = tuple(getattr(sharding, "spec", ()))
+        if sharding and any(spec[:1]) and sharding.shard_shape(leaf.shape)[0] != len(leaf):
             raise ValueError(
                 f"Leaf '{name}' is split between devices along its layers, so each step would "
                 "gather all of them. Split it along another axis."
             )
 
 
-class Parts:
-    """A batch, cut along axis 0 into micro-batches. Each of them gets its scalars whole."""
+class MicroBatches:
+    """A batch, cut along axis 0. Each micro-batch gets the batch's scalars whole.
 
-    def __init__(self, batch: Tree, count: int) -> None:
+    Attributes:
+        count: Their number on this device.
+        replica_axes: The axes of `pmap` or `shard_map` along which other devices have more of them.
+    """
+
+    def __init__(self, batch: Tree, count: int, axis_name: Hashable) -> None:
         self._leaves, self._structure = jax.tree.flatten(batch)
-        self.count = count
-        rows = {name_of(path): len(x) for path, x in with_paths(batch) if np.ndim(x)}
-        for name, length in rows.items():
-            if count > 1 and (length % count or len(set(rows.values())) > 1):
+        self.count, self.replica_axes = count, as_tuple(axis_name)
+        for axis in self.replica_axes:
+            is_tracked_axis(axis)  # To refuse an axis that is not there.
+        lengths = {name_of(path): len(x) for path, x in with_paths(batch) if np.ndim(x)}
+        for path, x in with_paths(batch):
+            if np.shape(x) == (2,) and dtype_of(x) == jnp.uint32 and set(lengths.values()) != {2}:
                 raise ValueError(
-                    f"Leaf '{name}' of the batch has {length} rows, of {rows} in all. For "
-                    f"`micro_batches={count}`, all need one number of rows that it divides."
+                    f"Leaf '{name_of(path)}' of the batch looks like a raw PRNG key, which would "
+                    "be the same for every layer. Make it with `jax.random.key`. If it is data, "
+                    "cast it to int32."
                 )
-        # After a reshape, rows that are split between devices would lie along the new axis.
-        self._stacks = {
-            place: jnp.stack(jnp.split(x, count))
-            for place, x in enumerate(self._leaves)
+        for name, length in lengths.items():
+            if count > 1 and (length % count or len(set(lengths.values())) > 1):
+                raise ValueError(
+                    f"Leaf '{name}' of the batch has {length} examples, of {lengths} in all. For "
+                    f"`micro_batches={count}`, all need one length on axis 0 that it divides."
+                )
+        # After a reshape, examples that are split between devices would lie along the new axis.
+        self._stacked = {
+            index: jnp.stack(jnp.split(x, count))
+            for index, x in enumerate(self._leaves)
             if count > 1 and np.ndim(x)
         }
 
-    def __getitem__(self, index: Array | int) -> Tree:
+    def arguments(self, weights: Tree, index: Array | int) -> tuple[Tree, Tree]:
+        """The weights and one micro-batch, both with the keys that belong to that micro-batch."""
         leaves = enumerate(self._leaves)
-        own = [self._stacks[i][index] if i in self._stacks else x for i, x in leaves]
-        return jax.tree.unflatten(self._structure, own)
+        own = [self._stacked[i][index] if i in self._stacked else x for i, x in leaves]
+        replica = lax.axis_index(self.replica_axes) if self.replica_axes else 0
+        arguments = weights, jax.tree.unflatten(self._structure, own)
+        return keys.for_micro_batch(arguments, replica * self.count + index)
+
+    def for_each_replica(self, tree: Tree) -> Tree:
+        """The same arrays. Under `shard_map`, each replica then has its own gradient of them."""
+        return jax.tree.map(lambda x: varying_along(x, self.replica_axes), tree)
+
+    def mean_over_replicas(self, tree: Tree) -> Tree:
+        if not self.replica_axes:
+            return tree
+        return lax.pmean(self.for_each_replica(jax.tree.map(widen, tree)), self.replica_axes)
+
+
+def check_replicas(params: Tree, loss: Array, replica_axes: Sequence[Hashable]) -> None:
+    """Under `shard_map`, requires that the replicas have the same weights, and will keep them."""
+    split = frozenset().union(*map(varying_axes, jax.tree.leaves(params)))
+    if axes := split & set(replica_axes):
+        raise ValueError(
+            f"`params` differ along {tuple(axes)}, over which `axis_name` averages the gradients. "
+            "Give every replica the whole model, with `jax.P()` in `in_specs`."
+        )
+    if axes := varying_axes(loss) - split:
+        raise ValueError(
+            f"The loss differs between the shards of `shard_map`. Pass `axis_name={tuple(axes)}` "
+            "to `layerwise`, to average it and the gradients."
+        )
 
 
 def check_activation(x: Tree) -> Tree:
@@ -77,15 +131,33 @@ def check_same_type(x: Tree, result: Tree) -> Tree:
     if _types(x) != _types(result):
         raise TypeError(
             f"`layer` must return `x` with the shapes and dtypes that it came with, {_types(x)}; "
-            f"got {_types(result)}. Cast its result, or return that dtype from `first`."
+            f"got {_types(result)}. Cast its result, or return that dtype from `first`. To return "
+            "`(x, aux)`, pass `has_aux=True`."
         )
     return result
 
 
-def check_loss(loss: Array) -> Array:
-    if not is_trainable(loss) or np.ndim(loss):
-        raise TypeError(f"`last` must return the loss, one float; got {_types(loss)}.")
-    return loss
+def check_aux(function: str, result: Tree) -> tuple[Tree, Tree]:
+    """For what `layer` and `last` return with `has_aux=True`."""
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise TypeError(
+            f"With `has_aux=True`, `{function}` must return a pair; got {_types(result)}. Its "
+            "second item may be None."
+        )
+    return result
+
+
+def check_loss(loss: Tree) -> tuple[Array, Array | None]:
+    """For what `last` returns. Gives the total and its weight, which is None for a plain loss."""
+    total, weight = loss if isinstance(loss, tuple) and len(loss) == 2 else (loss, None)
+    is_weight = weight is None or (is_array(weight) and not np.ndim(weight))
+    if not is_trainable(total) or np.ndim(total) or not is_weight:
+        raise TypeError(
+            f"`last` must return the loss, as one float or as the scalars `(total, weight)`; got "
+            f"{_types(loss)}. To return `(loss, aux)`, pass `has_aux=True`."
+        )
+    total = widen(total)
+    return total, None if weight is None else jnp.asarray(weight, total.dtype)
 
 
 def _types(tree: Tree) -> Tree:

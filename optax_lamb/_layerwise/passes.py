@@ -11,118 +11,173 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optax_lamb._layerwise import inputs
-from optax_lamb._layerwise.dependence import sources
-from optax_lamb._layerwise.inputs import Parts
+from optax_lamb._engine.programs import dependence
+from optax_lamb._layerwise import inputs, keys
+from optax_lamb._layerwise.inputs import MicroBatches
 from optax_lamb._math.array_types import is_on_one_device
+from optax_lamb._math.formulas import Scalar
 from optax_lamb._math.fusion import opaque
 from optax_lamb._math.rounding import widen
 from optax_lamb._tree import Tree
 
-Grads = dict[int, Array]  # By the leaf's place in its half of the parameters.
+Grads = dict[int, Array]  # By the leaf's index among the shared leaves, or among those of a layer.
+_Index = Array | int  # That of a micro-batch.
 
 
 class Passes(NamedTuple):
     first: Callable[[Tree, Tree], Tree]
     layer: Callable[[Tree, Tree, Tree], Tree]
-    last: Callable[[Tree, Tree, Tree], Array]
-    parts: Parts
-    trained_shared: list[int]  # The places of the leaves whose gradients are needed.
-    trained_in_layer: list[int]
+    last: Callable[[Tree, Tree, Tree], Tree]
+    has_aux: bool
+    batches: MicroBatches
+    needed_shared: list[int]  # The indices of the leaves whose gradients are needed.
+    needed_in_layer: list[int]
 
-    def forward(self, shared: Tree, layers: Tree) -> tuple[Tree, Tree]:
-        """The last layer's output, and each layer's input in the form that it is kept in."""
+    def forward(self, shared: Tree, layers: Tree) -> tuple[Tree, Tree, Tree]:
+        """The last layer's output, each layer's input as it is kept, and each layer's aux."""
 
-        def through_layer(x: Tree, weights: Tree) -> tuple[Tree, Tree]:
-            output = self._map(lambda batch, x: self._layer(weights, x, batch), x)
-            return output, jax.tree.map(_kept, x)
+        def through_layer(x: Tree, own: tuple[Array, Tree]) -> tuple[Tree, Tree]:
+            output, aux = self._map(lambda x, index: self._layer(*own, x, index), x)
+            return output, (jax.tree.map(_kept, x), aux)
 
-        x = self._map(lambda batch, _: inputs.check_activation(self.first(shared, batch)), None)
-        return lax.scan(through_layer, x, layers)
+        x = self._map(lambda _, index: self._first(shared, index), None)
+        x, (layer_inputs, aux) = lax.scan(through_layer, x, (layer_indices(layers), layers))
+        return x, layer_inputs, aux
 
-    def back_through_last(self, shared: Tree, x: Tree) -> tuple[Array, Grads, Tree]:
-        """The mean loss, the shared gradients that come from `last`, and the cotangent of `x`."""
+    def back_through_last(self, shared: Tree, x: Tree) -> tuple[Array, Grads, Tree, Tree]:
+        """The loss, the shared gradients from `last`, the cotangent of `x`, and the aux."""
 
-        def loss(shared: Tree, x: Tree, batch: Tree) -> Array:
-            return inputs.check_loss(self.last(shared, x, batch))
+        def terms(x: Tree, index: _Index) -> tuple[Array, Array | None]:
+            return self._last(shared, x, index)[0]
 
-        grads, cotangent, losses = self._back(loss, shared, self.trained_shared, x, None)
-        return widen(losses).mean(), grads, cotangent
+        def mean(values: Array) -> Array:
+            return self.batches.mean_over_replicas(values.mean())
 
-    def back_through_layer(self, weights: Tree, x: Tree, cotangent: Tree) -> tuple[Grads, Tree]:
+        mean_total: Scalar = 0.0
+        mean_weight: Scalar = 1.0
+        if jax.eval_shape(lambda: terms(_first_of(x), 0))[1] is not None:
+            # The gradients are scaled by the sum of all weights, so that is needed first. Unless a
+            # weight depends on the parameters, XLA drops all the other work of this pass.
+            mean_total, mean_weight = map(mean, self._map(terms, x))
+
+        def objective(shared: Tree, x: Tree, index: _Index) -> tuple[Array, Tree]:
+            """By the quotient rule, its mean has the gradient of `sum(totals) / sum(weights)`."""
+            (total, weight), aux = self._last(shared, x, index)
+            if weight is None:
+                return total, (total, aux)
+            return (total - weight * (mean_total / mean_weight)) / mean_weight, (total, aux)
+
+        # XLA might leave the totals or the aux till the end, and keep a copy of the head for them.
+        results = opaque(self._back(objective, shared, self.needed_shared, x, None))
+        grads, cotangent, (totals, aux) = results
+        return mean(totals) / mean_weight, grads, cotangent, aux
+
+    def back_through_layer(
+        self, layer_index: Array, weights: Tree, x: Tree, cotangent: Tree
+    ) -> tuple[Grads, Tree]:
         """The gradients of one layer, whose `weights` keep their first axis, and of its input."""
 
-        def layer(weights: Tree, x: Tree, batch: Tree) -> Tree:
-            return self._layer(jax.tree.map(lambda w: w[0], weights), x, batch)
+        def layer(weights: Tree, x: Tree, index: _Index) -> tuple[Tree, None]:
+            return self._layer(layer_index, _first_of(weights), x, index)[0], None
 
         x = jax.tree.map(lambda kept, like: kept.reshape(like.shape), x, cotangent)
-        return self._back(layer, weights, self.trained_in_layer, x, cotangent)[:2]
+        grads, cotangent, _ = self._back(layer, weights, self.needed_in_layer, x, cotangent)
+        # Without the barrier, XLA might step some weights while it still needs the old ones. It
+        # would then have to copy those of all layers.
+        grads, cotangent = opaque((grads, cotangent))
+        return self.batches.mean_over_replicas(grads), cotangent
 
     def back_through_first(self, shared: Tree, cotangent: Tree, from_last: Grads) -> Grads:
-        """The whole gradients of the shared leaves. A tied one has a part from each end."""
+        """The whole gradients of the shared leaves. A tied one has a term from each end."""
 
-        def first(shared: Tree, _: None, batch: Tree) -> Tree:
-            return self.first(shared, batch)
+        def first(shared: Tree, _: None, index: _Index) -> tuple[Tree, None]:
+            return self._first(shared, index), None
 
-        return self._back(first, shared, self.trained_shared, None, cotangent, from_last)[0]
+        grads, _, _ = self._back(first, shared, self.needed_shared, None, cotangent, from_last)
+        return self.batches.mean_over_replicas(grads)
 
-    def _layer(self, weights: Tree, x: Tree, batch: Tree) -> Tree:
-        return inputs.check_same_type(x, self.layer(weights, x, batch))
+    def _first(self, shared: Tree, index: _Index) -> Tree:
+        x = self.first(*self.batches.arguments(shared, index))
+        return self.batches.for_each_replica(inputs.check_activation(x))
 
-    def _map(self, function: Callable[[Tree, Tree], Tree], x: Tree) -> Tree:
-        """`function(batch, x)` for each micro-batch."""
-        return self._scan(lambda _, batch, x: (None, function(batch, x)), None, x)[1]
+    def _layer(
+        self, layer_index: Array, weights: Tree, x: Tree, index: _Index
+    ) -> tuple[Tree, Tree]:
+        weights, batch = keys.for_layer(self.batches.arguments(weights, index), layer_index)
+        output, aux = self._with_aux("layer", self.layer(weights, x, batch))
+        return self.batches.for_each_replica(inputs.check_same_type(x, output)), aux
+
+    def _last(self, shared: Tree, x: Tree, index: _Index) -> tuple[Any, Tree]:
+        shared, batch = self.batches.arguments(shared, index)
+        loss, aux = self._with_aux("last", self.last(shared, x, batch))
+        return inputs.check_loss(loss), aux
+
+    def _with_aux(self, function: str, result: Tree) -> tuple[Tree, Tree]:
+        return inputs.check_aux(function, result) if self.has_aux else (result, None)
+
+    def _map(self, function: Callable[[Tree, _Index], Tree], x: Tree) -> Tree:
+        """`function(x, index)` for each micro-batch."""
+        return self._scan(lambda _, x, index: (None, function(x, index)), None, x)[1]
 
     def _scan(self, function: Callable[..., Any], carry: Tree, x: Tree) -> tuple[Tree, Tree]:
-        """`lax.scan` of `function(carry, batch, x)`. With one part, the carry's type is free."""
-        if self.parts.count == 1:
-            carry, result = function(carry, self.parts[0], jax.tree.map(lambda x: x[0], x))
+        """`lax.scan` of `function(carry, x, index)`. With one micro-batch, any carry will do."""
+        if self.batches.count == 1:
+            carry, result = function(carry, _first_of(x), 0)
             return carry, jax.tree.map(lambda y: jnp.expand_dims(y, 0), result)
-        rows = jnp.arange(self.parts.count), x
-        return lax.scan(lambda carry, row: function(carry, self.parts[row[0]], row[1]), carry, rows)
+        each = x, jnp.arange(self.batches.count)
+        return lax.scan(lambda carry, own: function(carry, *own), carry, each)
 
     def _back(
         self,
-        function: Callable[[Tree, Tree, Tree], Tree],
+        function: Callable[[Tree, Tree, _Index], tuple[Tree, Tree]],
         weights: Tree,
-        trained: list[int],
+        needed: list[int],
         x: Tree,
         cotangent: Tree,
         so_far: Grads | None = None,
-    ) -> tuple[Grads, Tree, Array]:
-        """Differentiates `function(weights, x, batch)`. Without a `cotangent` it gives the loss.
+    ) -> tuple[Grads, Tree, Tree]:
+        """Differentiates the first result of `function(weights, x, index)`.
 
-        Returns the gradients added to those `so_far`, the cotangent of `x`, and any losses.
+        That is a scalar if there is no `cotangent`. Returns the gradients added to those `so_far`,
+        the cotangent of `x`, and the function's second results.
         """
         leaves, structure = jax.tree.flatten(weights)
 
-        def applied(changed: Grads, x: Tree, batch: Tree) -> Tree:
-            all_leaves = [changed.get(place, leaf) for place, leaf in enumerate(leaves)]
-            return function(jax.tree.unflatten(structure, all_leaves), x, batch)
-
-        def on_first_part(arrays: list[Array]) -> list[Array]:
-            changed = dict(zip(trained, arrays, strict=True))
-            one_x = jax.tree.map(lambda x: x[0], x)
-            return jax.tree.leaves(applied(changed, one_x, self.parts[0]))
+        def applied(changed: Grads, x: Tree, index: _Index) -> tuple[Tree, Tree]:
+            all_leaves = [changed.get(i, leaf) for i, leaf in enumerate(leaves)]
+            return function(jax.tree.unflatten(structure, all_leaves), x, index)
 
         # A sum of zeros would take as much memory as any other, so unused leaves get no sum.
-        used = set[int]().union(*sources(on_first_part, [leaves[place] for place in trained]))
-        varied = {trained[i]: leaves[trained[i]] for i in used}
+        candidates = {i: leaves[i] for i in needed}
+        program = jax.make_jaxpr(lambda changed: applied(changed, _first_of(x), 0)[0])(candidates)
+        used = set[int]().union(*dependence(program)[0])
+        varied = {i: leaves[i] for number, i in enumerate(needed) if number in used}
+        varied = self.batches.for_each_replica(varied)
 
-        def add_part(sums: Grads, batch: Tree, own: tuple[Tree, Tree]) -> tuple[Grads, Tree]:
-            result, pull_back = jax.vjp(lambda w, x: applied(w, x, batch), varied, own[0])
+        def add_micro_batch(sums: Grads, own: Tree, index: _Index) -> tuple[Grads, Tree]:
+            result, pull_back, others = jax.vjp(
+                lambda changed, x: applied(changed, x, index), varied, own[0], has_aux=True
+            )
             grads, of_x = pull_back(jnp.ones_like(result) if cotangent is None else own[1])
-            grads = {k: widen(sums[k]) + widen(g) if k in sums else g for k, g in grads.items()}
-            return grads, (of_x, result if cotangent is None else None)
+            grads = {i: widen(sums[i]) + widen(g) if i in sums else g for i, g in grads.items()}
+            return grads, (of_x, others)
 
         so_far = so_far or {}
-        sums = {k: x for k, x in so_far.items() if k in varied}
-        if self.parts.count > 1:
+        sums = {i: x for i, x in so_far.items() if i in varied}
+        if self.batches.count > 1:
             # If XLA knew these for zeros, a GPU would keep them to serve the step's own zeros too.
             zero = opaque(jnp.float32(0))
-            sums = {k: jnp.full_like(widen(leaf), zero) for k, leaf in varied.items()} | sums
-        sums, (of_x, losses) = self._scan(add_part, sums, (x, cotangent))
-        return so_far | sums, of_x, losses
+            sums = {i: jnp.full_like(widen(leaf), zero) for i, leaf in varied.items()} | sums
+        sums, (of_x, others) = self._scan(add_micro_batch, sums, (x, cotangent))
+        return so_far | sums, of_x, others
+
+
+def layer_indices(layers: Tree) -> Array:
+    return jnp.arange(len(jax.tree.leaves(layers)[0]))
+
+
+def _first_of(stacked: Tree) -> Tree:
+    return jax.tree.map(lambda x: x[0], stacked)
 
 
 def _kept(x: Array) -> Array:

@@ -1,6 +1,7 @@
 """The public function, and the order of a step's work."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,65 +11,89 @@ from jax import Array, lax
 
 from optax_lamb import _checks as checks
 from optax_lamb._format import LayerwiseState
-from optax_lamb._layerwise import dependence, inputs
-from optax_lamb._layerwise.halves import Halves, one_layer
-from optax_lamb._layerwise.passes import Grads, Passes
-from optax_lamb._math.formulas import Scalar
+from optax_lamb._layerwise import inputs, keys
+from optax_lamb._layerwise.dependence import check_optimizer
+from optax_lamb._layerwise.optimizer import LayerOptimizer, one_layer
+from optax_lamb._layerwise.passes import Grads, Passes, layer_indices
+from optax_lamb._math.formulas import Scalar, shrink_factor
 from optax_lamb._math.fusion import opaque
-from optax_lamb._norms import UNIT, global_norm
-from optax_lamb._tree import Params, Tree
-from optax_lamb._wrappers.clipping import rescaled, shrink_factors
+from optax_lamb._step.sums import plain_norm
+from optax_lamb._tree import Params, Path, Tree
+from optax_lamb._wrappers.clipping import rescaled
 
 
 class Report(NamedTuple):
     loss: Array
     grad_norm: Array  # Over all trained leaves, before any clipping.
+    skipped: Array  # Whether the loss or that norm was not finite.
+    layer_aux: Tree  # Stacked as `[layer, micro-batch, ...]`. None without `has_aux`.
+    last_aux: Tree  # Stacked as `[micro-batch, ...]`. None without `has_aux`.
 
 
 class Trainer(NamedTuple):
     init: Callable[[Tree], LayerwiseState]
-    step: Callable[[Tree, LayerwiseState, Tree], tuple[Tree, LayerwiseState, Report]]
+    step: Callable[..., tuple[Tree, LayerwiseState, Report]]
 
 
 def layerwise(
     tx: optax.GradientTransformation,
     first: Callable[[Tree, Tree], Tree],
     layer: Callable[[Tree, Tree, Tree], Tree],
-    last: Callable[[Tree, Tree, Tree], Array],
+    last: Callable[[Tree, Tree, Tree], Tree],
     *,
     micro_batches: int = 1,
     max_norm: Scalar | None = None,
+    has_aux: bool = False,
+    axis_name: Hashable = None,
 ) -> Trainer:
-    """Trains a stack of layers without ever holding all their gradients. The model is:
+    """Trains stacked layers without ever holding all their gradients. The model is:
 
         shared, layers = params          # Each leaf of `layers` is stacked on axis 0.
         x = first(shared, batch)
         for weights in layers: x = layer(weights, x, batch)
-        loss = last(shared, x, batch)
+        total, weight = last(shared, x, batch)
+        loss = sum(totals) / sum(weights)        # Over all micro-batches.
 
     The forward pass keeps only each layer's input. The backward pass computes one layer again,
     takes its gradient, and steps it in place. Jit the step, and donate `params` and `state`.
 
+    Each layer and micro-batch gets its own version of any `jax.random.key` in the batch or among
+    the parameters. `first` and `last` get the same one. A key among the parameters comes back
+    advanced, so that the next step draws new numbers.
+
+    A step is skipped if the loss or the gradients' norm is not finite: the parameters and the state
+    keep their values. Without `max_norm` the norm is not known in advance. So if only a gradient is
+    not finite, the layers above it have already taken their step, from finite gradients.
+
     Args:
         tx: The optimizer. It sees one layer at a time, so LAMB gives each its own ratio. It is
-            refused if it needs all gradients at once, as a global clip and loss scaling do.
+            refused if it needs all gradients at once, as a global clip and loss scaling do, or if
+            it keeps no masters for 16-bit leaves.
         first: The embedding. `x` is an array of floats, or a tree of them.
         layer: One layer. It returns `x` with the same shapes and dtypes.
-        last: The head and the loss. It may use the same shared leaves as `first`.
-        micro_batches: Splits the batch on axis 0 into so many parts, which go through each layer in
-            turn. Their gradients are summed in float32, and the loss is their mean.
+        last: The head and the loss. It may use the same shared leaves as `first`. It returns
+            `(total, weight)`, such as the summed loss and the number of real tokens. A single
+            float is a total with a weight of 1.
+        micro_batches: Splits the batch on axis 0 into so many micro-batches, which go through each
+            layer in turn. Their gradients are summed in float32.
         max_norm: Clips the norm of all gradients together to this, or None. That takes a second
             backward pass, and so about 1.75 times as long. Leaves that `tx` freezes do not count.
+        has_aux: If True, `layer` returns `(x, aux)` and `last` returns `(loss, aux)`, as for
+            `jax.grad`. The report has them as `layer_aux` and `last_aux`.
+        axis_name: The axes of `pmap` or `shard_map` (a name or a tuple) along which replicas of the
+            model have different batches. They take one step together, as micro-batches do.
 
     Returns:
         A trainer with `init(params)`, which gives a `LayerwiseState`, and `step(params, state,
-        batch)`, which gives `params, state, report`. The report has a `loss` and a `grad_norm`.
+        batch, **extra_args)`, which gives `params, state, report`. The extra arguments go to
+        `tx.update`. The report has `loss`, `grad_norm`, `skipped`, `layer_aux`, which is stacked as
+        `[layer, micro-batch, ...]`, and `last_aux`, which is stacked as `[micro-batch, ...]`.
 
     >>> trainer = optax_lamb.layerwise(
     ...     optax_lamb.momentum_sgd(0.25),
     ...     first=lambda shared, batch: shared * batch,
     ...     layer=lambda weights, x, batch: weights * x,
-    ...     last=lambda shared, x, batch: x.mean(),
+    ...     last=lambda shared, x, batch: (x.sum(), x.size),
     ... )
     >>> params = jnp.ones((), jnp.bfloat16), jnp.ones(3, jnp.bfloat16)
     >>> step = jax.jit(trainer.step, donate_argnums=(0, 1))
@@ -83,90 +108,114 @@ def layerwise(
             raise TypeError(f"`{name}` must be a function; got a {type(function).__name__}.")
     checks.positive_integer("micro_batches", micro_batches)
     checks.limit("max_norm", max_norm)
+    checks.boolean("has_aux", has_aux)
+    inner = optax.with_extra_args_support(tx)
 
     def init(params: Tree) -> LayerwiseState:
         inputs.check_params(params)
-        _trained_places(tx, params)  # To refuse `tx` early.
-        return jax.jit(Halves(tx, params).init)(params)
+        optimizer = LayerOptimizer(inner, params, {})
+        # This only refuses `tx` early. If it lacks an extra argument or a named axis here, the
+        # check waits for the step, which repeats it in any case.
+        with contextlib.suppress(TypeError, KeyError, NameError):
+            check_optimizer(inner, optimizer.shapes, {})
+        return jax.jit(optimizer.init)(params)
 
-    def step(params: Tree, state: Tree, batch: Tree) -> tuple[Tree, LayerwiseState, Report]:
+    def step(
+        params: Tree, state: Tree, batch: Tree, **extra_args: object
+    ) -> tuple[Tree, LayerwiseState, Report]:
         inputs.check_params(params)
         checks.state(state, LayerwiseState)
-        parts = inputs.Parts(batch, int(micro_batches))
-        passes = Passes(first, layer, last, parts, *_trained_places(tx, params))
-        return _step(Halves(tx, params), passes, max_norm, params, state)
+        optimizer = LayerOptimizer(inner, params, extra_args)
+        needed, trained = (
+            _indices(params, paths)
+            for paths in check_optimizer(inner, optimizer.shapes, extra_args)
+        )
+        batches = inputs.MicroBatches(batch, int(micro_batches), axis_name)
+        passes = Passes(first, layer, last, has_aux, batches, *needed)
+        return _step(optimizer, passes, trained, max_norm, params, state)
 
     return Trainer(init, step)
 
 
 def _step(
-    halves: Halves, passes: Passes, max_norm: Scalar | None, params: Tree, state: LayerwiseState
+    optimizer: LayerOptimizer,
+    passes: Passes,
+    trained: Sequence[list[int]],
+    max_norm: Scalar | None,
+    params: Tree,
+    state: LayerwiseState,
 ) -> tuple[Tree, LayerwiseState, Report]:
-    (shared, layers), share = params, 1 / passes.parts.count
-    x, layer_inputs = passes.forward(shared, layers)
-    # No step needs the loss. XLA might leave it till the end, and keep a copy of the head for it.
-    loss, from_last, last_cotangent = opaque(passes.back_through_last(shared, x))
+    (shared, layers), share = params, 1 / passes.batches.count
+    trained_shared, trained_in_layer = trained
+    x, layer_inputs, layer_aux = passes.forward(shared, layers)
+    loss, from_last, last_cotangent, last_aux = passes.back_through_last(shared, x)
+    inputs.check_replicas(params, loss, passes.batches.replica_axes)
 
-    def backward(start: Tree, factors: Sequence[Array] | None) -> tuple[Tree, Tree, Tree, Array]:
+    def norm_with(norm: Array, sums: Grads, counted: list[int]) -> Array:
+        """The norm so far, with the mean of these gradients taken in."""
+        return jnp.hypot(norm, share * plain_norm([sums[i] for i in counted if i in sums]))
+
+    def is_bad(norm: Array) -> Array:
+        return ~(jnp.isfinite(loss) & jnp.isfinite(norm))
+
+    def backward(
+        factors: Sequence[Array] | None, whole_norm: Array | None = None
+    ) -> tuple[Tree, Tree, Tree, Array]:
         """Returns the layers, their state, the first layer's cotangent and the gradients' norm.
 
         It steps each layer with its gradients times the `factors`. With None it takes no step.
+        Unless the `whole_norm` is known, the norm so far decides whether a layer is skipped.
         """
 
         def through_layer(carry: Tree, own: tuple[Array, Tree]) -> tuple[Tree, None]:
-            (index, x), (stacks, stacked_state, cotangent, norm) = own, carry
-            weights = one_layer(stacks, index)
-            # Without the barrier, XLA might step some weights while it still needs the old ones.
-            # It would then have to copy their whole stack.
-            grads, cotangent = opaque(passes.back_through_layer(weights, x, cotangent))
-            norm = _norm_with(norm, grads, share)
+            (index, x), (stacked, stacked_state, cotangent, norm) = own, carry
+            weights = one_layer(stacked, index)
+            grads, cotangent = passes.back_through_layer(index, weights, x, cotangent)
+            norm = norm_with(norm, grads, trained_in_layer)
             if factors is not None:
                 grads = _for_optimizer(grads, weights, share, factors)
-                stacks, stacked_state = halves.step_layer(
-                    index, stacks, stacked_state, state.layers_state, grads
+                skip = is_bad(norm if whole_norm is None else whole_norm)
+                stacked, stacked_state = optimizer.step_layer(
+                    index, stacked, stacked_state, state.layers_state, grads, skip
                 )
-            return (stacks, stacked_state, cotangent, norm), None
+            return (stacked, stacked_state, cotangent, norm), None
 
-        carry = layers, state.layers_state, start, jnp.zeros((), float)
-        rows = jnp.arange(len(jax.tree.leaves(layers)[0])), layer_inputs
-        return lax.scan(through_layer, carry, rows, reverse=True)[0]
+        carry = layers, state.layers_state, last_cotangent, jnp.zeros_like(loss, float)
+        each = layer_indices(layers), layer_inputs
+        return lax.scan(through_layer, carry, each, reverse=True)[0]
 
     # To clip, the first backward pass only measures, and a second one steps.
     first_factors = () if max_norm is None else None
-    new_layers, layers_state, cotangent, norm = backward(last_cotangent, first_factors)
+    new_layers, layers_state, cotangent, norm = backward(first_factors)
     grads = passes.back_through_first(shared, cotangent, from_last)
-    norm = _norm_with(norm, grads, share)
-    factors = () if max_norm is None else shrink_factors(norm, max_norm)
+    norm = norm_with(norm, grads, trained_shared)
+    factors, skip = () if max_norm is None else [shrink_factor(norm, max_norm)], is_bad(norm)
     grads = _for_optimizer(grads, shared, share, factors)
-    shared, shared_state = halves.step_shared(shared, state.shared_state, grads)
-    if max_norm is not None:
+    shared, shared_state = optimizer.step_shared(shared, state.shared_state, grads, skip)
+    if max_norm is None:
+        layers_state = optimizer.with_old_counts_if(skip, layers_state, state.layers_state)
+    else:
         # The barrier makes the shared gradients end before the layers need the memory again.
-        shared, shared_state, start = opaque((shared, shared_state, last_cotangent))
-        new_layers, layers_state, _, _ = backward(start, factors)
-    report = Report(loss, norm * UNIT)
-    return (shared, new_layers), LayerwiseState(shared_state, layers_state), report
+        shared, shared_state, factors = opaque((shared, shared_state, factors))
+        new_layers, layers_state, _, _ = backward(factors, norm)
+    report = Report(loss, norm, skip, layer_aux, last_aux)
+    params = keys.for_next_step((shared, new_layers), skip)
+    return params, LayerwiseState(shared_state, layers_state), report
 
 
-def _trained_places(tx: optax.GradientTransformation, params: Tree) -> list[list[int]]:
-    """For each half of the parameters, the places among its leaves of those that `tx` trains."""
-    shapes = jax.eval_shape(lambda shared, layers: (shared, one_layer(layers, 0)), *params)
-    trained, tree = dependence.trained_leaves(tx, shapes), Params(shapes, allow_quantized=True)
-    is_trained = [name in tree.floats and path in trained for name, path in tree.paths.items()]
-    count = len(jax.tree.leaves(params[0]))
-    return [
-        [i for i, x in enumerate(half) if x] for half in (is_trained[:count], is_trained[count:])
+def _indices(params: Tree, paths: set[Path]) -> tuple[list[int], list[int]]:
+    """Those of the floats at these paths: among the shared leaves, and among those of a layer."""
+    tree, count = Params(params, allow_quantized=True), len(jax.tree.leaves(params[0]))
+    found = [
+        i for i, (k, path) in enumerate(tree.paths.items()) if k in tree.floats and path in paths
     ]
-
-
-def _norm_with(norm: Array, sums: Grads, share: float) -> Array:
-    """The norm so far, with the mean of these gradients taken in. It is in multiples of `UNIT`."""
-    return jnp.hypot(norm, share * global_norm(jnp.asarray, Params(sums), ()))
+    return [i for i in found if i < count], [i - count for i in found if i >= count]
 
 
 def _for_optimizer(sums: Grads, weights: Tree, share: float, factors: Sequence[Array]) -> Tree:
     """The mean gradients, clipped, as a tree like `weights`. A leaf with none gets zeros."""
     if share != 1 or factors:
-        sums = {place: rescaled(x, share, None, factors) for place, x in sums.items()}
-    leaves, structure = jax.tree.flatten(weights)
+        sums = {index: rescaled(x, share, None, factors) for index, x in sums.items()}
+    leaves, structure = jax.tree.flatten(keys.hidden(weights))
     grads = [sums[i] if i in sums else jnp.zeros_like(x) for i, x in enumerate(leaves)]
     return jax.tree.unflatten(structure, grads)

@@ -3,7 +3,7 @@
 A leaf may be an array, a shape, or any other object.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +44,11 @@ def is_quantized(leaf: object) -> bool:
     return is_trainable(leaf) and dtype_of(leaf).itemsize < 2
 
 
+def is_key(leaf: object) -> bool:
+    """Whether it is a typed PRNG key. A raw `uint32` key cannot be told from data."""
+    return is_array(leaf) and jnp.issubdtype(dtype_of(leaf), jax.dtypes.prng_key)
+
+
 def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
@@ -79,3 +84,12 @@ def varying_axes(x: Array) -> frozenset[Hashable]:
     """The axes of an enclosing `shard_map` along which the shards of `x` differ."""
     aval = jax.typeof(x)
     return aval.manual_axis_type.varying if hasattr(aval, "manual_axis_type") else aval.vma
+
+
+def varying_along(x: Array, axes: Sequence[Hashable]) -> Array:
+    """The same values, with a type that lets them differ along these axes of a `shard_map`."""
+    if not (missing := tuple(axis for axis in axes if axis not in varying_axes(x))):
+        return x
+    if hasattr(jax.lax, "pcast"):
+        return jax.lax.pcast(x, missing, to="varying")
+    return jax.lax.pvary(x, missing)  # type: ignore[attr-defined]  # Its name in jax 0.8.0.

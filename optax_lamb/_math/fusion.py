@@ -16,6 +16,9 @@ _Result = TypeVar("_Result")
 
 # Returns its arrays unchanged, but XLA can neither fold them nor tell that they equal others.
 opaque = lax.optimization_barrier
+# True while a step is traced only to be read. The tuned versions below make leaves wait for one
+# another, which would look as if they were combined. `jit` keeps the traces for each value apart.
+TRACING_FOR_ANALYSIS = jax.make_user_context(False)
 
 
 def by_platform(
@@ -29,6 +32,8 @@ def by_platform(
     An accelerator is a GPU or a TPU. The platform is not known while JAX traces, so all versions
     are traced.
     """
+    if TRACING_FOR_ANALYSIS.value:
+        return plain()
     tuned = {"cpu": cpu, "cuda": gpu or accelerator, "rocm": gpu or accelerator, "tpu": accelerator}
     return lax.platform_dependent(default=plain, **{k: f for k, f in tuned.items() if f})
 

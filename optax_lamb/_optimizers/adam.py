@@ -7,7 +7,8 @@ from jax.typing import DTypeLike
 
 from optax_lamb import _checks as checks
 from optax_lamb._engine import BufferPart, drive
-from optax_lamb._engine.callers import WRAP_THE_CHAIN, warn_of_missing_masters
+from optax_lamb._engine.callers import warn_of_missing_masters, wrap_the_chain
+from optax_lamb._engine.options import MasterOptions
 from optax_lamb._math.array_types import is_complex, is_half
 from optax_lamb._math.formulas import Scalar, square
 from optax_lamb._math.randomness import Key
@@ -72,7 +73,8 @@ class AdamOptions:
         checks.beta("b2", self.b2)
         checks.non_negative("eps", self.eps)
         checks.non_negative("eps_root", self.eps_root)
-        self._bias_correction, self._grad_averaging = bool(bias_correction), bool(grad_averaging)
+        self._bias_correction = checks.boolean("bias_correction", bias_correction)
+        self._grad_averaging = checks.boolean("grad_averaging", grad_averaging)
 
     def at(self, count: Array) -> Adam:
         """The scalars of the step that follows `count` others."""
@@ -112,7 +114,7 @@ class AdamOptions:
 
 
 def without_a_rate(
-    tx: optax.GradientTransformationExtraArgs,
+    tx: optax.GradientTransformationExtraArgs, options: MasterOptions
 ) -> optax.GradientTransformationExtraArgs:
     """Makes an optimizer with `learning_rate=None` refuse half-precision leaves."""
 
@@ -121,7 +123,7 @@ def without_a_rate(
             if is_half(param):
                 raise ValueError(
                     f"With `learning_rate=None`, a later transform scales the steps, and those of "
-                    f"leaf '{name}' would never reach its master. {WRAP_THE_CHAIN}"
+                    f"leaf '{name}' would never reach its master. " + wrap_the_chain([options])
                 )
         return params
 
@@ -161,6 +163,7 @@ def scale_by_adam(
     >>> round(direction.item(), 3)
     1.0
     """
+    checks.boolean("nesterov", nesterov)
     adam = AdamOptions(b1, b2, eps, eps_root, bias_correction, grad_averaging)
     moments = adam.moments(moment_dtype, key, mu_dtype)
 

@@ -65,6 +65,7 @@ def adamw(
     """
     rate_or_sign = -1.0 if learning_rate is None else learning_rate  # -1 cancels the rule's minus.
     checks.rate_and_decay(rate_or_sign, weight_decay)
+    checks.boolean("nesterov", nesterov)
     options = AdamOptions(b1, b2, eps, eps_root)
 
     def rule_at(count: Array) -> AdamWRule:
@@ -75,4 +76,4 @@ def adamw(
     moments = options.moments(moment_dtype, key, mu_dtype)
     masters = MasterPart(master_weights, update_dtype, key, dither)
     tx = drive(rule_at, moments, masters, decay_mask=mask)
-    return without_a_rate(tx) if learning_rate is None else tx
+    return without_a_rate(tx, masters.options) if learning_rate is None else tx

@@ -139,6 +139,8 @@ def lamb(
     >>> optax.apply_updates(params, updates)
     {'kernel': Array([3, 3], dtype=bfloat16)}
     """
+    checks.boolean("decoupled_decay", decoupled_decay)
+    checks.boolean("always_adapt", always_adapt)
     if learning_rate is None and decoupled_decay:
         raise ValueError("`decoupled_decay` shrinks by the rate, so it needs a `learning_rate`.")
     rate_or_sign = -1.0 if learning_rate is None else learning_rate  # -1 cancels the rule's minus.
@@ -156,4 +158,4 @@ def lamb(
     ratios = RatioPart(layer_axes, axis_name, trust_mask, "trust_mask", always_adapt)
     moments = adam.moments(moment_dtype, key)
     tx = drive(rule_at, moments, masters, ratios, decay_mask=mask)
-    return without_a_rate(tx) if learning_rate is None else tx
+    return without_a_rate(tx, masters.options) if learning_rate is None else tx

@@ -55,12 +55,14 @@ def momentum_rule(
 ) -> Rule:
     """The rule for these options, once they are checked. The caller fills in the rate and decay."""
     checks.beta("momentum", momentum := checks.as_scalar(momentum))
-    if fp32_update:
+    nesterov = checks.boolean("nesterov", nesterov)
+    checks.boolean("lr_in_momentum", lr_in_momentum)
+    if checks.boolean("fp32_update", fp32_update):
         rule_class = MomentumRule if lr_in_momentum else RateLastMomentumRule
-        return rule_class(0.0, momentum, bool(nesterov))
+        return rule_class(0.0, momentum, nesterov)
     if not lr_in_momentum:
         raise ValueError("`fp32_update=False` is Caffe2's rule and needs `lr_in_momentum=True`.")
-    return Fp16MomentumRule(0.0, momentum, bool(nesterov))
+    return Fp16MomentumRule(0.0, momentum, nesterov)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,1 +1,1 @@
-"""`check_precision`, which rehearses a stack of transforms to see whether it loses steps."""
+"""`check_precision`, which traces an optimizer's step to see whether it loses steps."""

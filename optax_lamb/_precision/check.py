@@ -1,49 +1,39 @@
-"""Judging by its numbers whether a stack of transforms loses steps."""
+"""Judging from its traced step whether an optimizer loses the steps of 16-bit leaves."""
 
-import itertools
-import warnings
+from collections.abc import Iterable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_lamb._engine.callers import WRAP_THE_CHAIN
+from optax_lamb._engine import contents
+from optax_lamb._engine.callers import wrap_the_chain
+from optax_lamb._engine.contents import Content
+from optax_lamb._engine.options import Options, listening
+from optax_lamb._engine.programs import TracedUpdate, dependence
 from optax_lamb._math.array_types import dtype_of, is_half
 from optax_lamb._math.rounding import wide_dtype
-from optax_lamb._precision.moves import TOLERANCE, SmallMoves
-from optax_lamb._precision.rehearsal import Rehearsal, Stack
-from optax_lamb._precision.stand_ins import StandIns, choose
 from optax_lamb._state.entries import Entry, describe
-from optax_lamb._state.roles import Role
+from optax_lamb._state.roles import Role, optax_name
 from optax_lamb._state.weights import half_weights
 from optax_lamb._tree import Params, Tree
+from optax_lamb._tree.paths import name_of
 
-_ROUNDS, _STEPS = 16, 64  # Each round starts from new weights, so that no rate blows them up.
-_IDLE_STEPS = 1024  # The length of a round without gradients.
-_LATER_STEPS = [2**power for power in range(11, 23)]  # What the counters are set to.
-# The magnitudes of the stand-ins, as powers of two. At any usual rate, some steps are then small.
-_WEIGHTS, _GRADS = (-14, 1), (-12, 0)
-_REMEDY = f"""{WRAP_THE_CHAIN}
-    tx = optax_lamb.with_loss_scaling(tx)  # For float16 only, and outermost.
-
-Any storage but None will do."""
+# These wrappers clear their 16-bit arrays every few steps, so no error builds up in them.
+_SHORT_LIVED = ("MultiStepsState", "SAMState")
 
 
 def check_precision(tx: optax.GradientTransformation, params: Tree, **extra_args: object) -> None:
-    """Raises a `ValueError` if the optimizer `tx` would lose steps of half-precision leaves.
+    """Raises a `ValueError` if the optimizer `tx` would lose steps of 16-bit leaves.
 
-    It trains small stand-ins with the names, dtypes and ranks of `params`, once in those dtypes and
-    once in float32, and compares the moves: for the first 1,000 steps, then with the counters set
-    to steps up to four million, and then without gradients. Where `tx` treats a leaf by its size,
-    the stand-in grows to match, up to a million elements. It warns of a leaf that it could not
-    judge, and if it saw no step at all. It cannot rehearse a transform that calls your model, as a
-    line search does.
+    It traces one step and runs nothing, so it judges leaves of any size, and every step of a
+    schedule. The update of each 16-bit leaf must come unchanged from one of this library's masters,
+    or be zero. An average in the state must not have taken on the 16 bits of the parameters.
 
     Args:
         tx: The whole optimizer, with every wrapper.
         params: The parameters or their shapes. Their values are never read.
-        extra_args: Given to every `update`, such as `value=1.0` for `reduce_on_plateau`.
+        extra_args: Given to `update`, such as `value=1.0` for `reduce_on_plateau`.
 
     >>> params = {"w": jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)}
     >>> optax_lamb.check_precision(optax.lamb(1e-3), params)  # doctest: +ELLIPSIS
@@ -53,132 +43,96 @@ def check_precision(tx: optax.GradientTransformation, params: Tree, **extra_args
     if not hasattr(tx, "init"):
         raise TypeError(f"`tx` must be an optimizer; got a {type(tx).__name__}. Pass `tx, params`.")
     tree = Params(params, allow_quantized=True)
-    tree.refuse_quantized(_quantized_with_state(tx, tree))
-    real = {k: jax.ShapeDtypeStruct(np.shape(x), dtype_of(x)) for k, x in tree.floats.items()}
-    half = {name for name, x in real.items() if is_half(x) and x.size}
-    if not half:
+    arrays = tree.floats | tree.quantized
+    shapes = {k: jax.ShapeDtypeStruct(np.shape(x), dtype_of(x)) for k, x in arrays.items()}
+    params = tree.unflatten(shapes)
+    state, options = state_and_options(tx, params)
+    entries = describe(state, params)
+    with_state = {entry.path for entry in entries if entry.path}
+    tree.refuse_quantized(name for name in tree.quantized if tree.paths[name] in with_state)
+    if not any(is_half(x) and x.size for x in shapes.values()):
         return
-    stack = Stack(tx, tree, extra_args)
-    stand_ins = choose(real, stack.fingerprints(real), stack.fingerprints)
-    if unjudged := half - set(stand_ins.judged):
-        more = f" or {len(unjudged) - 1} more" if len(unjudged) > 1 else ""
-        warnings.warn(
-            f"`check_precision` could not judge leaf '{min(unjudged)}'{more}: `tx` depends on its "
-            "shape, which is too large to rehearse. Check the same stack on a smaller model.",
-            stacklevel=2,
+
+    grads = params.fast if isinstance(params, optax.LookaheadParams) else params
+    update = optax.with_extra_args_support(tx).update
+    try:
+        traced = TracedUpdate(update, grads, state, params, extra_args)
+    except NameError as error:
+        error.add_note(
+            "If a transform of yours uses a named axis, bind it for the check: `jax.vmap(lambda: "
+            "check_precision(tx, params), axis_name=..., axis_size=1)()`."
         )
-    if not stand_ins.judged:
-        return
-    trial = _Trial(stack, stand_ins)
-    trial.check_layout_of_state()
+        raise
+    require_masters(traced, entries, options)
+    try:
+        half_weights(state, params)
+    except ValueError:
+        raise ValueError(
+            "A wrapper such as `optax.lookahead` or `optax.flatten` gives the optimizer other "
+            f"parameters than yours, so yours have no masters. {wrap_the_chain(options)}"
+        ) from None
+    wide = tree.unflatten({k: x.update(dtype=wide_dtype(x.dtype)) for k, x in shapes.items()})
+    _refuse_half_state(traced, entries, describe(jax.eval_shape(tx.init, wide), wide), options)
 
-    trial.restart(with_gradients=True)
-    # A scalar, or a short leaf that must keep its shape, gives less evidence per round.
-    is_scant = any(is_half(x) and x.size < 64 for x in stand_ins.shapes.values())
-    trial.judge_moves("", rounds=4 * _ROUNDS if is_scant else _ROUNDS)
-    trial.judge_buffers()
-    for step in _LATER_STEPS:  # Each is judged alone, or their errors could cancel.
-        trial.skip_to(step)
-        trial.judge_moves(f" at step {step:,}")
 
-    # Steps that follow the gradients would hide a small one that does not, such as a decay.
-    trial.restart(with_gradients=False)
-    trial.judge_moves(" while gradients are zero", rounds=4, steps=_IDLE_STEPS)
-    if not trial.has_moved:
-        warnings.warn(
-            "`check_precision` saw no step at all, so it has checked nothing. Check the stack "
-            "without the transform that holds its steps back.",
-            stacklevel=2,
+def state_and_options(tx: optax.GradientTransformation, params: Tree) -> tuple[Tree, list[Options]]:
+    """The shapes of the state, and the options that our optimizers within `tx` were given."""
+    with listening() as heard:
+        state = jax.eval_shape(lambda params: tx.init(params), params)  # Never a cached trace.
+    return state, [options for _, options in heard]
+
+
+def require_masters(traced: TracedUpdate, state: list[Entry], options: Iterable[Options]) -> None:
+    """Raises unless the update of each 16-bit leaf comes unchanged from a master, or is zero."""
+    found = contents.of_updates(traced, of_grads=Content.UNRELATED)
+    # `sam` moves the weights away for a few steps, and adds the way back to the master's update.
+    perturbed = {x.path for x in state if (optax_name(x.kind), x.field) == ("SAMState", "cache")}
+    not_from_master = Content.UNRELATED | Content.WEIGHT | contents.ALTERED
+
+    def keeps_steps(path: tuple[str, ...]) -> bool:
+        content = found.get(path, Content.ZERO)
+        if path in perturbed and content & Content.SHIFTED:
+            return not content & Content.CHANGED
+        has_updates = Content.UPDATE in content or content is Content.ZERO
+        return has_updates and not content & not_from_master
+
+    half = [x for x in traced.inputs if x.tree == "params" and is_half(x.value) and x.value.size]
+    if losing := [x for x in half if not keeps_steps(x.path)]:
+        first, more = losing[0], f" In all, {len(losing)} leaves do." if len(losing) > 1 else ""
+        fault = "does not come from a master"
+        if found[first.path] & contents.ALTERED:
+            fault = "is changed after its master, or scaled in float16 before it"
+        raise ValueError(
+            f"Leaf '{name_of(first.path)}' loses steps in {first.value.dtype}: its update {fault}."
+            f"{more} {wrap_the_chain(options)}\n\nAny storage but None will do. This check knows "
+            "only the masters of optax_lamb, outside any loop of JAX's. It cannot see whether "
+            "another library keeps the small steps in its own way, such as Kahan summation."
         )
 
 
-class _Trial:
-    """Takes a run in the user's dtypes and one in float32 through the same rounds."""
+def _refuse_half_state(
+    traced: TracedUpdate, state: list[Entry], float32_state: list[Entry], options: list[Options]
+) -> None:
+    """Raises for a 16-bit copy of the weights, and for an average that has 16 bits by accident.
 
-    def __init__(self, stack: Stack, stand_ins: StandIns) -> None:
-        self._stand_ins, self._seeds, self.has_moved = stand_ins, itertools.count(2), False
-        self._dtypes = {name: x.dtype for name, x in stand_ins.shapes.items() if is_half(x)}
-        self._weights, grads = stand_ins.draw(0, *_WEIGHTS), stand_ins.draw(1, *_GRADS)
-        wide = {name: x.astype(wide_dtype(x.dtype)) for name, x in self._weights.items()}
-        self._half_run = Rehearsal(stack, stand_ins, self._weights, grads)
-        self._full_run = Rehearsal(stack, stand_ins, wide, grads)
-
-    def check_layout_of_state(self) -> None:
-        """Raises for the faults that show before any step."""
-        params, state = self._half_run.run
-        try:
-            half_weights(state, params)
-        except ValueError:
+    An array that has 16 bits in the state for float32 parameters too has them by the user's choice.
+    """
+    chosen = {entry.place for entry in float32_state if is_half(entry.value)}
+    # An array is an average or a sum if its next value depends on its present one.
+    results = zip(traced.results, dependence(traced.program)[0], strict=True)
+    sources_of = {slot.path: sources for slot, sources in results if slot.tree == "state"}
+    old = [(i, slot) for i, slot in enumerate(traced.inputs) if slot.tree == "state"]
+    averages = {id(slot.value) for i, slot in old if i in sources_of.get(slot.path, ())}
+    for entry in state:
+        if not is_half(entry.value) or optax_name(entry.kind) in _SHORT_LIVED:
+            continue
+        if entry.place in chosen and entry.role is Role.COPY:
             raise ValueError(
-                "A wrapper such as `optax.lookahead` or `optax.flatten` gives the optimizer other "
-                f"parameters than yours, so yours have no masters. {_REMEDY}"
-            ) from None
-        # A copy that has 16 bits even in the float32 run would lose the same steps in both.
-        for entry in _entries_of(self._full_run):
-            if entry.role is Role.COPY and is_half(entry.value):
-                raise ValueError(
-                    f"The state's {entry} is a copy of the weights in {entry.value.dtype}, and "
-                    "loses steps. Leave out the option that sets its dtype, such as `state_dtype`, "
-                    "and put the whole optimizer inside `with_master_weights`."
-                )
-
-    def restart(self, with_gradients: bool) -> None:
-        self._half_run.restart(with_gradients)
-        self._full_run.restart(with_gradients)
-
-    def skip_to(self, step: int) -> None:
-        self._half_run.skip_to(step)
-        self._full_run.skip_to(step)
-
-    def judge_moves(self, when: str, rounds: int = 1, steps: int = _STEPS) -> None:
-        """Raises if steps are lost in the next rounds. `when` describes them for the message."""
-        moves = {name: SmallMoves(dtype) for name, dtype in self._dtypes.items()}
-        for _ in range(rounds):
-            self._play_round(moves, steps)
-        faults, name_for = {name: x.fault() for name, x in moves.items()}, self._stand_ins.name_for
-        if losing := [name for name in self._stand_ins.judged if faults[name_for[name]]]:
-            dtype, fault = self._dtypes[name_for[losing[0]]], faults[name_for[losing[0]]]
-            more = f" In all, {len(losing)} leaves do." if len(losing) > 1 else ""
-            raise ValueError(
-                f"Leaf '{losing[0]}' loses steps in {dtype}{when}: {fault}.{more} {_REMEDY}"
+                f"The state's {entry} is a copy of the weights in {entry.value.dtype}, and "
+                "loses steps. Leave out the option that sets its dtype, such as `state_dtype`, "
+                "and put the whole optimizer inside `with_master_weights`."
             )
-
-    def judge_buffers(self) -> None:
-        """Raises if an array that took on the parameters' dtype has stalled, as an average can."""
-        full = {x.place: x.value for x in _entries_of(self._full_run)}
-        for entry in _entries_of(self._half_run):
-            found, wanted = entry.value, full.get(entry.place, entry.value)
-            if is_half(found) and found.size > 1 and not is_half(wanted):
-                error = np.linalg.norm(np.asarray(found, np.float32) - np.asarray(wanted))
-                if error > TOLERANCE * np.linalg.norm(wanted):
-                    raise ValueError(f"The state's {entry} has 16 bits, and loses steps. {_REMEDY}")
-
-    def _play_round(self, moves: dict[str, SmallMoves], steps: int) -> None:
-        starts, self._weights = self._weights, self._stand_ins.draw(next(self._seeds), *_WEIGHTS)
-        params, masters = self._half_run.go_on(starts, steps)
-        _, wanted = self._full_run.go_on(starts, steps)
-        self.has_moved |= any((x != starts[name]).any() for name, x in wanted.items())
-        for name, dtype in self._dtypes.items():
-            start = starts[name].astype(np.float32)
-            # If a later transform freezes a weight, its residual still changes, but to no effect.
-            # So where the float32 run stays, it is the parameter that is judged.
-            found = np.where(wanted[name] == start, params[name], masters[name])
-            moves[name].add(start, found, wanted[name])
-            if start.ndim == 0 and 0 < (moved := abs(wanted[name] - start)) < 1:
-                # A single element gives the most evidence if its steps are only just lost. So it
-                # starts the next round at a size where this round's move spans a few gaps.
-                self._weights[name] = np.asarray(moved / 4 / float(jnp.finfo(dtype).eps), dtype)
-
-
-def _entries_of(rehearsal: Rehearsal) -> list[Entry]:
-    params, state = rehearsal.run
-    return describe(state, params)
-
-
-def _quantized_with_state(tx: optax.GradientTransformation, tree: Params) -> list[str]:
-    """The quantized leaves that `tx` keeps a buffer for, and so does not freeze."""
-    if not tree.quantized:
-        return []
-    params = tree.unflatten(tree.floats | tree.quantized)
-    kept = {entry.path for entry in describe(jax.eval_shape(tx.init, params), params) if entry.path}
-    return [name for name in tree.quantized if tree.paths[name] in kept]
+        if entry.place not in chosen and id(entry.value) in averages:
+            raise ValueError(
+                f"The state's {entry} has 16 bits, and loses steps. {wrap_the_chain(options)}"
+            )

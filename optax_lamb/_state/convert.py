@@ -151,7 +151,8 @@ class _Conversion:
         """The new state as shapes, and its entries. It also fills in `options`."""
 
         def init(floats: dict[str, Array]) -> Tree:
-            with listening() as heard:
+            # A jitted `init` would announce arrays of its own trace, or nothing if that is cached.
+            with listening() as heard, jax.disable_jit():
                 state = self._init(floats)
             parts = {id(x.value): x.part for x in describe(state, self.params)}
             self.options.update((parts[id(x)], options) for x, options in heard if id(x) in parts)

@@ -8,7 +8,13 @@ from jax import Array
 
 from optax_lamb._engine.callers import SCALE_OUTSIDE
 from optax_lamb._engine.ratios import leaf_ids
-from optax_lamb._format import LossScaleState, MasterWeightsState, MomentumSgdState, TrustRatioState
+from optax_lamb._format import (
+    LayerwiseState,
+    LossScaleState,
+    MasterWeightsState,
+    MomentumSgdState,
+    TrustRatioState,
+)
 from optax_lamb._math.array_types import is_traced
 from optax_lamb._state.entries import WRONG_PARAMS, find_parts, require_parts
 from optax_lamb._tree import Params, Tree
@@ -28,10 +34,18 @@ def trust_ratios(state: Tree, params: Tree) -> Tree:
     """
     logs = require_parts(state, TrustRatioState, "`lamb` or `scale_by_trust_ratio`")
     tree = Params(params, allow_quantized=True)
-    ids, stacked = leaf_ids(list(tree.leaves)), [log for log in logs if log.ratios.ndim > 1]
+    # `layerwise` keeps a log for each layer. The layers are the second item of `params`.
+    stacked = find_parts(
+        [x.layers_state for x in find_parts(state, LayerwiseState)], TrustRatioState
+    )
+    if sum(log.ratios.ndim - 1 for log in logs) != len(stacked):
+        raise ValueError(
+            "`state` has an axis of several runs, as under `jax.vmap` or `jax.pmap`. Map this call "
+            "too: `jax.vmap(trust_ratios)(state, params)`."
+        )
+    ids = leaf_ids(list(tree.leaves))
     ratios, has_all = logged_ratios(logs, ids)
     found = dict(zip(tree.leaves, ratios, strict=True))
-    # `layerwise` keeps a log for each layer. The layers are the second half of `params`.
     if stacked:
         by_layer, has_all_of_layer = jax.vmap(logged_ratios, (0, None))(stacked, ids)
         has_all &= has_all_of_layer.all()
@@ -76,8 +90,3 @@ def loss_scale(state: Tree) -> Array:
 def holds_one_of_our_optimizers(state: Tree) -> bool:
     """If not, nobody has chosen how half-precision leaves are to keep their small steps."""
     return bool(find_parts(state, (MasterWeightsState, MomentumSgdState)))
-
-
-def all_loss_scales(state: Tree) -> list[Array]:
-    """Those of the outermost `with_loss_scaling`s, of which there may be none."""
-    return [part.scale for part in find_parts(state, LossScaleState)]

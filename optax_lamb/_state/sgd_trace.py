@@ -38,7 +38,8 @@ def factor_for_trace(
     """
     if not isinstance(options, SgdOptions):
         raise ValueError(
-            f"Cannot tell the rate for {trace}. Pass a `tx` whose `init` is not jitted."
+            f"Cannot tell the learning rate for {trace}, because a wrapper has replaced the arrays "
+            "that `momentum_sgd` made. Convert to `tx` without that wrapper first."
         )
     if not options.lr_in_momentum:
         return None

@@ -95,11 +95,6 @@ def set_master_params(state: Tree, params: Tree, weights: Tree) -> tuple[Tree, T
     if half_weights(state, params):
         made_by = "one of our optimizers, or of `with_master_weights`"
         require_parts(state, MasterWeightsState, made_by)
-    return load_weights(state, params, weights, keeps_dither=True)
-
-
-def load_weights(state: Tree, params: Tree, weights: Tree, keeps_dither: bool) -> tuple[Tree, Tree]:
-    """As `set_master_params`, but it also takes a state that keeps no masters."""
     tree, half = Params(params, allow_quantized=True), half_weights(state, params)
     given = tree.gradients(weights, "tree `weights`", "Give it the structure of `params`.")
     new_params, changes = dict(tree.leaves), {}
@@ -107,7 +102,7 @@ def load_weights(state: Tree, params: Tree, weights: Tree, keeps_dither: bool) -
         old = half.get(tree.paths[name]) or StoredWeight(tree.floats[name])
         weight = on_device(placed_like(weight, old.param))
         new = store_weight(name, weight, dtype_of(old.param), old.codec)
-        if keeps_dither and old.codec.dithers_at_start and dtype_of(weight) == dtype_of(old.param):
+        if old.codec.dithers_at_start and dtype_of(weight) == dtype_of(old.param):
             new = new._replace(residual=None)  # The old one stays.
             weight = old._replace(param=new.param).master()
         new_params[name] = _in_place_of(old.param, new.param)

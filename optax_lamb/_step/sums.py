@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from optax_lamb._math.array_types import is_half
-from optax_lamb._math.formulas import square
+from optax_lamb._math.formulas import root, square
 from optax_lamb._math.fusion import opaque
 from optax_lamb._math.rounding import widen
 from optax_lamb._step.stages import Leaf, Stages
@@ -48,6 +48,12 @@ def long_sum(x: Array, axes: Sequence[int]) -> Array:
             x, together = opaque(x.sum(together, keepdims=True)), []
         together.append(axis)
     return x.sum(together, keepdims=True)
+
+
+def plain_norm(arrays: Sequence[Array]) -> Array:
+    """The norm of the arrays together, by a short program. It overflows above about 1e19."""
+    sums = [long_sum(square(widen(x)), range(x.ndim)).reshape(()) for x in arrays]
+    return root(jnp.stack(sums).sum()) if sums else jnp.zeros(())
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

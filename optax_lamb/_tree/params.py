@@ -14,6 +14,7 @@ from optax_lamb._math.array_types import (
     is_array,
     is_complex,
     is_half,
+    is_key,
     is_quantized,
     is_trainable,
 )
@@ -87,7 +88,7 @@ class Params:
         def no_change(path: Path, leaf: Any) -> Array | _KeepKey | None:
             if not is_array(leaf):
                 return None
-            if jnp.issubdtype(dtype_of(leaf), jax.dtypes.prng_key):
+            if is_key(leaf):
                 # Equinox gives a key the gradient None, and expects None as its update too.
                 return None if dict(with_paths(grads)).get(path) is None else _KEEP_KEY
             return jnp.zeros_like(leaf, half_dtype if is_half(leaf) else None)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from optax_lamb._math.array_types import dtype_of, is_half, is_traced, varying_axes
+from optax_lamb._math.fusion import TRACING_FOR_ANALYSIS
 from optax_lamb._tree.params import Params
 from optax_lamb._tree.paths import Path, Tree, name_of, prefixes, with_paths
 
@@ -67,11 +68,11 @@ def layouts(tree: Params, layer_axes: PerLeaf, axis_name: PerLeaf) -> dict[str, 
         _refuse_shards(tree)
     axes = _value_for_each_leaf(tree, layer_axes, "layer_axes", tuple_of=int | np.integer)
     names = _value_for_each_leaf(tree, axis_name, "axis_name", tuple_of=str)
-    is_tracked, found = functools.cache(_is_tracked), {}
+    is_tracked, found = functools.cache(is_tracked_axis), {}
     for leaf, x in tree.floats.items():
         # A leaf that is known to be replicated along an axis must not be summed over it.
-        split = (n for n in _as_tuple(names[leaf]) if n in varying_axes(x) or not is_tracked(n))
-        layers = _checked_axes(_as_tuple(axes[leaf]), leaf, np.shape(x))
+        split = (n for n in as_tuple(names[leaf]) if n in varying_axes(x) or not is_tracked(n))
+        layers = _checked_axes(as_tuple(axes[leaf]), leaf, np.shape(x))
         found[leaf] = Layout(np.shape(x), layers, tuple(split))
     return found
 
@@ -137,15 +138,17 @@ def _in_users_dtypes(tree: Params) -> Tree:
     return tree.unflatten(tree.leaves | cast)
 
 
-def _as_tuple(x: Any) -> tuple[Any, ...]:
+def as_tuple(x: Any) -> tuple[Any, ...]:
     return () if x is None else x if isinstance(x, tuple) else (x,)
 
 
-def _is_tracked(axis_name: Hashable) -> bool:
+def is_tracked_axis(axis_name: Hashable) -> bool:
     """Whether JAX records which arrays vary along this axis. Under `pmap` it does not."""
     try:
         return axis_name in varying_axes(jax.lax.axis_index(axis_name))
     except NameError:
+        if TRACING_FOR_ANALYSIS.value:  # Outside its `shard_map`, a step has only whole leaves.
+            return True
         raise ValueError(
             f"`axis_name` {axis_name!r} is not an axis of an enclosing shard_map or pmap. "
             "Under plain jit, leave `axis_name` out."

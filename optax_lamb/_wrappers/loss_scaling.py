@@ -13,14 +13,13 @@ from optax_lamb import _norms as norms
 from optax_lamb._engine import callers
 from optax_lamb._engine.callers import warn_of_missing_masters
 from optax_lamb._engine.options import ScaleBounds, announce
-from optax_lamb._engine.skipping import Skip
+from optax_lamb._engine.skipping import update_unless
 from optax_lamb._format import LossScaleState
 from optax_lamb._math import formulas
-from optax_lamb._math.array_types import is_half, is_traced, is_trainable, sharded_like
+from optax_lamb._math.array_types import is_quantized, is_traced, is_trainable
 from optax_lamb._math.formulas import Scalar
-from optax_lamb._math.rounding import narrow, widen
+from optax_lamb._math.rounding import widen
 from optax_lamb._state.readers import holds_one_of_our_optimizers
-from optax_lamb._store.master_codec import NO_STEP
 from optax_lamb._tree import Params, Tree
 
 
@@ -111,15 +110,13 @@ def with_loss_scaling(
         checks.state(state, LossScaleState)
         callers.refuse_accumulator()
         factor = 1 / state.scale
-        overflows = norms.any_nonzero(_is_not_finite, Params(updates), axis_name, factor)
-        skip = Skip(overflows, state.inner_state)
+        # A quantized leaf is frozen, so it does not matter if its gradient overflows.
+        tree = Params(updates, allow_quantized=True)
+        overflows = norms.any_nonzero(_is_not_finite, tree, axis_name, factor)
         grads = jax.tree.map(lambda g: _unscale(g, factor) if is_trainable(g) else g, updates)
-        with skip.offered():
-            steps, inner_state = inner.update(grads, state.inner_state, params, **extra)
-
-        steps = jax.tree.map(lambda x: skip.select(NO_STEP, x) if is_trainable(x) else x, steps)
-        inner_state = jax.tree.map(keep_type, state.inner_state, inner_state)
-        inner_state = jax.tree.map(skip.select, state.inner_state, inner_state)
+        steps, inner_state = update_unless(
+            overflows, inner, grads, state.inner_state, params, extra
+        )
         total = jnp.where(overflows, optax.safe_increment(state.total_skipped), state.total_skipped)
         in_a_row = jnp.where(overflows, optax.safe_increment(state.consecutive_skipped), 0)
         scale, finite_steps = next_scale(state, total, in_a_row)
@@ -130,22 +127,14 @@ def with_loss_scaling(
 
 @jax.jit
 def _unscale(grad: Array, factor: Array) -> Array:
+    if is_quantized(grad):  # It keeps its dtype, since JAX adds no other to its parameter.
+        return (grad.astype(jnp.float32) * factor).astype(grad.dtype)
     return formulas.rescale_and_limit(widen(grad), factor, None)
 
 
 def _is_not_finite(grad: Array, factor: Array) -> Array:
     """1 for each element that is inf or NaN once it is unscaled, and 0 for the others."""
     return (~jnp.isfinite(_unscale(grad, factor))).astype(jnp.float32)
-
-
-def keep_type(old: Array, new: Array) -> Array:
-    """`new` with the dtype and the sharding of `old`.
-
-    The state of an Optax optimizer takes on those of the gradients, which we have widened.
-    """
-    if is_trainable(old):
-        new = sharded_like(new, old)
-    return narrow(new, old.dtype) if is_half(old) and new.dtype != old.dtype else new
 
 
 def _check_scales(**ascending: Scalar) -> None:

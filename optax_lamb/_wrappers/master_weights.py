@@ -110,7 +110,7 @@ def with_master_weights(
 
         grads = {k: jnp.asarray(x, wide_dtype(dtype_of(tree.floats[k]))) for k, x in grads.items()}
         weights = tree.floats | {
-            name: decode_master(masters.codec, param, residuals.get(name), skip.flag)
+            name: decode_master(masters.codec, param, residuals.get(name))
             for name, param in tree.floats.items()
             if is_half(param)
         }
@@ -153,8 +153,8 @@ def _warn_of_overridden_options(own: MasterOptions, inner_options: list[Options]
     for inner in inner_options:
         if not isinstance(inner, MasterOptions):
             continue
-        for option, default in MasterOptions._field_defaults.items():
-            if (value := getattr(inner, option)) not in (default, getattr(own, option)):
+        for option, value in inner.chosen().items():
+            if value != getattr(own, option):
                 argument = inner.argument if option == "storage" else option
                 warnings.warn(
                     f"`{argument}={value!r}` does nothing here, because an outer "

@@ -9,6 +9,7 @@ NAN, ONE, SGD = float("nan"), jnp.ones(2), optax.sgd(0.1)
 PARAMS = {"dense": {"kernel": jnp.ones((2, 3), BF16), "bias": jnp.ones(3, BF16)}}
 FACTORIES = {
     "lamb": lambda **options: ol.lamb(**{"learning_rate": 0.1} | options),
+    "adamw": lambda **options: ol.adamw(0.1, **options),
     "sgd": lambda **options: ol.momentum_sgd(0.1, **options),
     "caffe2": lambda **options: ol.momentum_sgd(
         0.1, **{"fp32_update": False, "master_weights": None} | options
@@ -37,6 +38,13 @@ BAD_VALUES = [
     ("lamb sgd", "master_weights", ["fp32", True]),
     ("lamb sgd master", "update_dtype", [jnp.int32, "half"]),
     ("lamb sgd adam master", "key", [0.5, None]),
+    ("lamb adam op", "bias_correction", ["False", 0]),
+    ("lamb adam op", "grad_averaging", ["False", None]),
+    ("lamb op", "decoupled_decay", ["False"]),
+    ("lamb op", "always_adapt", ["False"]),
+    ("adamw adam sgd", "nesterov", ["False", 0.9]),
+    ("sgd", "lr_in_momentum", ["False"]),
+    ("sgd", "fp32_update", ["False"]),
     ("master", "storage", ["kahan"]),
     ("sgd", "momentum", [1.0, -0.1, None]),
     ("sgd", "momentum_dtype", [jnp.int16]),

@@ -170,3 +170,11 @@ def test_a_leaf_that_stops_adapting_logs_a_ratio_of_one(layer_axes):
     assert (ol.trust_ratios(state, w) > 3).all()
     _, state = run(ol.lamb(0.1, layer_axes=layer_axes, trust_mask=False), w, [w], state)
     assert (ol.trust_ratios(state, w) == 1).all()
+
+
+def test_the_ratios_of_a_vmapped_state_need_a_vmapped_call():
+    params = {"w": jnp.ones((3, 2))}
+    state = jax.vmap(ol.lamb(0.1).init)(params)
+    with pytest.raises(ValueError, match=r"jax.vmap\(trust_ratios\)"):
+        ol.trust_ratios(state, params)
+    assert jax.vmap(ol.trust_ratios)(state, params)["w"].shape == (3,)

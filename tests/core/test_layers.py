@@ -54,7 +54,7 @@ def test_only_two_files_steer_xla_directly():
 
 def test_no_optimizer_asks_what_class_or_codec_a_state_has():
     asking = folders_with(r"(isinstance|find_parts)\(.*State\b|(is|==) [\w.]*State\b")
-    assert asking == {"_state", "_precision", "_layerwise"}
+    assert asking == {"_state"}
     assert folders_with(r"\b(master|buffer)_codec_of\(") == {"_state", "_store"}
 
 

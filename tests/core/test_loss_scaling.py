@@ -206,3 +206,11 @@ def test_an_inner_optimizer_with_a_jit_of_its_own_skips_the_right_steps():
     for compiler in (lambda f: f, jax.jit):
         result = run(tx, one, [one * jnp.inf, one, one * jnp.inf], compiler=compiler)
         assert_close(masters(result), np.full(2, 0.5))
+
+
+def test_on_a_skipped_step_the_inner_optimizer_still_sees_the_weights():
+    seen = []
+    log = optax.stateless(lambda grads, weights: jax.debug.callback(seen.append, weights) or grads)
+    params = jnp.full(2, 3, F16)
+    run(ol.with_loss_scaling(ol.with_master_weights(log)), params, [params * jnp.inf])
+    assert np.array_equal(seen, [[3, 3]])

@@ -221,3 +221,14 @@ def test_a_released_layerwise_state_loads_and_takes_its_known_step():
     found = layered_model.train(trainer, params, layered_model.batches(3)[2:], state)[:2]
     assert relative_distance(*map(masters, (found, saved["after"], saved["before"]))) < 1e-3
     assert_close(*(ol.trust_ratios(x[1], x[0]) for x in (found, saved["after"])), 1e-3)
+
+
+def test_a_released_layerwise_state_without_masters_opens_as_the_changelog_says():
+    old, params = layered_model.trainer(optax.adamw(0.01)), layered_model.model(BF16)
+    data = (SAVED / "layerwise-no-masters.msgpack").read_bytes()
+    params, saved = serialization.from_bytes((params, old.init(layered_model.model())), data)
+    new = layered_model.trainer(ol.adamw(0.01))
+    params, state = ol.convert_state(saved, params, new)
+    for found, wanted in zip(state, saved, strict=True):
+        assert_close(found.inner_state, wanted[0], 0)
+    assert not layered_model.train(new, params, layered_model.batches(1), state)[2].skipped

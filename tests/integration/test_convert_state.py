@@ -361,3 +361,26 @@ def test_an_equinox_model():
         assert eqx.tree_equal(new, given)
         assert_close(jax.tree.leaves(state.inner_state[0]), jax.tree.leaves(old[0]), 0)
         assert np.shape(state.residual.layers[0].weight) == (2, 2)
+
+
+def with_jitted_init(tx):
+    tx = tx._replace(init=jax.jit(tx.init))
+    tx.init(jnp.ones(2, BF16))  # From now on, its trace is cached.
+    return tx
+
+
+def test_a_jitted_init_still_tells_its_fixed_loss_scale():
+    params = jnp.ones(2, BF16)
+    old = ol.with_loss_scaling(ol.adamw(0.1)).init(params)
+    tx = with_jitted_init(
+        ol.with_loss_scaling(ol.adamw(0.1), initial_scale=8, growth_interval=None)
+    )
+    with pytest.warns(UserWarning, match="moves from 32768 to 8"):
+        assert ol.loss_scale(ol.convert_state(old, params, tx)[1]) == 8
+
+
+def test_a_jitted_init_still_tells_the_learning_rate_for_the_trace():
+    params, sgd = jnp.ones(2, BF16), optax.sgd(0.25, 0.9)
+    _, old = sgd.update(params, sgd.init(params))
+    _, state = ol.convert_state(old, params, with_jitted_init(ol.momentum_sgd(0.25)))
+    assert (state.inner_state.trace == 0.25).all()

@@ -74,3 +74,18 @@ def test_freezing_outermost_takes_no_state():
         bytes_per_frozen_parameter(optax.chain(optax.transforms.freeze(FROZEN), ol.adamw(0.1)))
         == 12
     )
+
+
+@quantized
+def test_loss_scaling_passes_over_a_frozen_quantized_leaf_whose_gradient_overflows(dtype):
+    params, tx = model(dtype), ol.with_loss_scaling(frozen(ol.momentum_sgd(1.0)), initial_scale=4)
+    grads = {"adapter": jnp.full((4, 8), 4, BF16), "base": jnp.full((4, 8), jnp.nan).astype(dtype)}
+    found = masters(run(tx, params, [grads]))
+    assert_same_bits(found, params | {"adapter": ADAPTER["adapter"].astype(jnp.float32) - 1})
+
+
+def test_a_leaf_that_is_frozen_outermost_keeps_the_value_that_it_is_loaded_with():
+    weights, tx = random_tree(0, shapes=dict.fromkeys(FROZEN, (64, 64))), frozen(ol.adamw(0.1))
+    params = optax.tree.cast(weights, BF16)
+    params, state = ol.set_master_params(tx.init(params), params, weights)
+    assert_same_bits(run(tx, params, [params], state)[0]["base"], params["base"])

@@ -1,5 +1,6 @@
 """Stacks that would give a wrong result are refused when they are traced, and sound ones run."""
 
+import dataclasses
 from unittest import mock
 
 import jax
@@ -13,7 +14,7 @@ from optax import contrib
 import nnx_cases
 import optax_lamb as ol
 from helpers import BF16, F16, F32, masters, repeat, run, stepper
-from optax_lamb._engine import followers
+from optax_lamb._engine import callers
 
 PARAMS = {"half": jnp.ones(4, BF16), "other": jnp.ones(4, BF16), "full": jnp.ones(4)}
 OURS, HALVE = ol.adamw(1e-3), optax.scale(0.5)
@@ -41,12 +42,24 @@ def logged_norm():
     )
 
 
+@dataclasses.dataclass
+class Scale:
+    factor: float
+
+    def __call__(self, updates, state, params, **extra):
+        return optax.tree.scale(extra.get("factor", self.factor), updates), state
+
+
 CHANGING = {
     "scale": HALVE,
     "schedule": optax.scale_by_schedule(lambda step: 0.95**step),
     "ema": optax.ema(0.9),
     "a factor that starts at 1": contrib.reduce_on_plateau(),
-    "zero_nans": optax.zero_nans(),
+    "a limit on the size": each_leaf(lambda x: jnp.where(abs(x) > 1, 0, x)),
+    "a shift of the elements": each_leaf(lambda x: jnp.roll(x, 1)),
+    "one element halved": each_leaf(lambda x: x.at[0].set(x[0] / 2)),
+    "one minus a factor": each_leaf(lambda x: x * (1 - 0.5 * jnp.asarray(KEPT, x.dtype))),
+    "an unhashable callable": optax.GradientTransformation(optax.init_empty_state, Scale(0.1)),
     "keep_params_nonnegative": optax.keep_params_nonnegative(),
     "apply_every": optax.apply_every(4),
     "clipping": optax.clip_by_global_norm(1.0),
@@ -64,6 +77,13 @@ HARMLESS = {
     "frozen elements": each_leaf(lambda x: jnp.where(KEPT, x, 0)),
     "a pruning mask": each_leaf(lambda x: x * KEPT.astype(x.dtype)),
     "frozen for a while": optax.conditionally_mask(optax.identity(), lambda step: step > 3),
+    "zero_nans": optax.zero_nans(),
+    "nan_to_num": each_leaf(jnp.nan_to_num),
+    "only finite elements": each_leaf(lambda x: jnp.where(jnp.isfinite(x), x, 0)),
+    "a slice set to zero": each_leaf(lambda x: x.at[1:3].set(0)),
+    "indices set to zero": each_leaf(lambda x: x.at[jnp.array([1, 3])].set(0)),
+    "one minus a mask": each_leaf(lambda x: x * (1 - jnp.asarray(~KEPT, x.dtype))),
+    "pruning to zero": optax.stateless_with_tree_map(lambda x, p: jnp.where(KEPT, x, -p)),
     "a log": logged_norm(),
     "a cast": each_leaf(lambda x: x.astype(F32)),
     "float32 leaves alone": optax.masked(HALVE, only("full")),
@@ -92,6 +112,7 @@ def test_a_follower_that_changes_updates_is_refused_only_on_bare_half_leaves(nam
 def test_a_follower_that_only_freezes_or_logs_runs(name):
     params, _ = run(optax.chain(OURS, HARMLESS[name]), PARAMS, [PARAMS] * 12)
     assert params["half"][0] < 1
+    ol.check_precision(optax.chain(OURS, HARMLESS[name]), PARAMS)
 
 
 @pytest.mark.parametrize("name", AROUND)
@@ -134,7 +155,7 @@ def test_the_remedy_gives_the_right_value():
 def test_optimizers_in_a_row_may_share_out_the_leaves_and_each_is_tried_once():
     params = dict.fromkeys("abcdef", jnp.ones(2, BF16))
     tx = optax.chain(*(optax.masked(OURS, {k: k == name for k in params}) for name in params))
-    with mock.patch.object(followers, "_trace", wraps=followers._trace) as spy:
+    with mock.patch.object(callers, "_trace_follower", wraps=callers._trace_follower) as spy:
         trace(tx, params)
     assert spy.call_count == 5
 
@@ -156,9 +177,58 @@ def test_a_wrapper_that_loses_steps_is_refused(name, tx):
     trace(ol.with_master_weights(tx), params)
 
 
-def test_a_follower_that_cannot_be_traced_runs():
+def test_the_remedy_keeps_the_three_byte_mode():
+    small = ol.adamw(1e-3, master_weights="split8", moment_dtype="packed2", dither=False)
+    with pytest.raises(ValueError, match="move these options") as error:
+        trace(optax.chain(small, HALVE))
+    remedy = str(error.value).splitlines()[-1].strip().replace("...", "small, HALVE")
+    names = {"optax": optax, "optax_lamb": ol, "small": small, "HALVE": HALVE}
+    exec(remedy, names)
+    state = names["tx"].init(jnp.ones(1000, BF16))
+    assert sum(x.nbytes for x in jax.tree.leaves(state)) // 1000 == 3
+
+
+@pytest.mark.parametrize("source", ["an extra argument", "an attribute"])
+def test_a_factor_that_leaves_1_in_an_eager_run_is_refused_then(source):
+    scale = Scale(1.0)
+    update = scale if source == "an attribute" else lambda *args, **extra: scale(*args, **extra)
+    tx = optax.chain(OURS, optax.GradientTransformationExtraArgs(optax.init_empty_state, update))
+    extra = {} if source == "an attribute" else {"factor": 1.0}
+    _, state = tx.update(PARAMS, tx.init(PARAMS), PARAMS, **extra)
+    scale.factor = 0.1
+    with pytest.raises(ValueError, match=LOSES):
+        tx.update(PARAMS, state, PARAMS, **dict.fromkeys(extra, 0.1))
+
+
+def test_a_fault_in_the_check_is_no_pass():
+    with (
+        mock.patch.object(callers.contents, "of_updates", side_effect=TypeError("A bug.")),
+        pytest.raises(TypeError, match="A bug"),
+    ):
+        trace(optax.chain(OURS, optax.identity()))
+
+
+def test_a_cached_trace_hides_from_the_refusal_but_not_from_check_precision():
+    jitted = OURS._replace(update=jax.jit(lambda *x: OURS.update(*x)))
+    jitted = optax.GradientTransformation(*jitted)
+    trace(jitted)
+    with pytest.raises(ValueError, match="loses steps"):
+        ol.check_precision(optax.chain(jitted, HALVE), PARAMS)
+
+
+def test_in_an_eager_run_a_logger_is_traced_once():
     seen = []
-    tx = optax.chain(OURS, each_leaf(lambda x: seen.append(float(x[0])) or x))
+    tx = optax.chain(OURS, optax.stateless(lambda x, _: seen.append(x["half"]) or x))
+    run(tx, PARAMS, [PARAMS] * 3, compiler=lambda step: step)
+    assert [isinstance(x, jax.core.Tracer) for x in seen] == [True, False, False, False]
+
+
+@pytest.mark.parametrize(
+    "read", [float, np.asarray, "{:.2f}".format, lambda x: x.block_until_ready()]
+)
+def test_a_follower_that_cannot_be_traced_runs(read):
+    seen = []
+    tx = optax.chain(OURS, each_leaf(lambda x: seen.append(read(x.astype(F32)[0])) or x))
     tx.update(PARAMS, tx.init(PARAMS), PARAMS)
     assert len(seen) == len(PARAMS)
 
