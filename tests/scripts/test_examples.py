@@ -2,6 +2,9 @@ import argparse
 import functools
 import math
 import re
+import shutil
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +20,7 @@ import train_fp16_sgd
 import train_transformer
 from compute import assert_compiles_for_an_h100, dtypes_of_products
 from helpers import needs_muon_axes
+from manual import ROOT
 
 TEXT = "Déjà vu: $5 for a naïve café.\n\nAnother paragraph follows it.\n" * 40
 
@@ -163,3 +167,12 @@ def test_the_flag_sets_the_dtype_of_every_product(make, compute, wanted):
 @each_step
 def test_the_step_compiles_for_an_h100(make, h100):
     assert_compiles_for_an_h100(*make("bfloat16"))
+
+
+def test_the_layerwise_example_learns_when_it_is_copied_alone(tmp_path):
+    script = shutil.copy(ROOT / "examples/train_layerwise.py", tmp_path)
+    printed = subprocess.check_output([sys.executable, script], cwd=tmp_path, text=True)
+    accuracies = [float(x) for x in re.findall(r"accuracy (\S+)%", printed)]
+    # Always guessing a space, the most common character, would get about 15% right.
+    assert accuracies[0] < 15 and min(accuracies[-2:]) > 30
+    assert printed.splitlines()[-1].startswith("held out")
