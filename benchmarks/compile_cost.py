@@ -1,11 +1,18 @@
-"""The processor time and the peak memory of tracing and compiling a step with many leaves."""
+"""The processor time and the peak memory of tracing and compiling a step with many leaves.
 
+It also gives the time that `check_precision` takes for them.
+"""
+
+import contextlib
 import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from typing import Any
 
+import jax
+
+import optax_lamb
 import workloads
 
 TREES = {
@@ -16,10 +23,17 @@ TREES = {
 
 def cost(tree: str, leaves: int, name: str) -> dict[str, Any]:
     shapes, contender = TREES[tree](leaves), workloads.contenders("bert")[name]
-    start, step = time.process_time(), workloads.jitted_step(contender.optimizer)
-    step.lower(*workloads.abstract_inputs(shapes, contender)).compile()
+    inputs = workloads.abstract_inputs(shapes, contender)
+    start = time.process_time()
+    workloads.jitted_step(contender.optimizer).lower(*inputs).compile()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # In kB, on Linux.
-    return {"contender": name, "seconds": time.process_time() - start, "GB": peak / 1e6}
+    row = {"contender": name, "seconds": time.process_time() - start, "GB": peak / 1e6}
+
+    jax.clear_caches()
+    start = time.process_time()
+    with contextlib.suppress(ValueError):  # Some contenders lose steps, by design.
+        optax_lamb.check_precision(contender.optimizer, inputs[0])
+    return row | {"check_precision, seconds": time.process_time() - start}
 
 
 def main(argv: list[str] | None = None) -> None:

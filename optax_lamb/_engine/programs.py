@@ -101,7 +101,8 @@ def called_programs(operation: JaxprEqn) -> tuple[Sequence[Program], int]:
     name = operation.primitive.name
     if name == "cond":
         return operation.params["branches"], 1
-    return [operation.params["jaxpr"]] if name in ("jit", "pjit", "shard_map") else [], 0
+    is_call = name in ("checkpoint", "jit", "pjit", "remat2", "shard_map")
+    return [operation.params["jaxpr"]] if is_call else [], 0
 
 
 def dependence(program: Program) -> tuple[list[Sources], Sources]:

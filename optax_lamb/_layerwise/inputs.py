@@ -60,8 +60,7 @@ class MicroBatches:
     def __init__(self, batch: Tree, count: int, axis_name: Hashable) -> None:
         self._leaves, self._structure = jax.tree.flatten(batch)
         self.count, self.replica_axes = count, as_tuple(axis_name)
-        for axis in self.replica_axes:
-            is_tracked_axis(axis)  # To refuse an axis that is not there.
+        self._tracked_axes = [axis for axis in self.replica_axes if is_tracked_axis(axis)]
         lengths = {name_of(path): len(x) for path, x in with_paths(batch) if np.ndim(x)}
         for path, x in with_paths(batch):
             if np.shape(x) == (2,) and dtype_of(x) == jnp.uint32 and set(lengths.values()) != {2}:
@@ -93,7 +92,7 @@ class MicroBatches:
 
     def for_each_replica(self, tree: Tree) -> Tree:
         """The same arrays. Under `shard_map`, each replica then has its own gradient of them."""
-        return jax.tree.map(lambda x: varying_along(x, self.replica_axes), tree)
+        return jax.tree.map(lambda x: varying_along(x, self._tracked_axes), tree)
 
     def mean_over_replicas(self, tree: Tree) -> Tree:
         if not self.replica_axes:

@@ -20,7 +20,7 @@ from optax_lamb._tree import Params, Tree
 from optax_lamb._tree.paths import name_of
 
 # These wrappers clear their 16-bit arrays every few steps, so no error builds up in them.
-_SHORT_LIVED = ("MultiStepsState", "SAMState")
+_SHORT_LIVED = ("ApplyEvery", "MultiStepsState", "SAMState")
 
 
 def check_precision(tx: optax.GradientTransformation, params: Tree, **extra_args: object) -> None:
@@ -72,7 +72,7 @@ def check_precision(tx: optax.GradientTransformation, params: Tree, **extra_args
             f"parameters than yours, so yours have no masters. {wrap_the_chain(options)}"
         ) from None
     wide = tree.unflatten({k: x.update(dtype=wide_dtype(x.dtype)) for k, x in shapes.items()})
-    _refuse_half_state(traced, entries, describe(jax.eval_shape(tx.init, wide), wide), options)
+    _check_state(traced, entries, describe(jax.eval_shape(tx.init, wide), wide), options)
 
 
 def state_and_options(tx: optax.GradientTransformation, params: Tree) -> tuple[Tree, list[Options]]:
@@ -110,20 +110,25 @@ def require_masters(traced: TracedUpdate, state: list[Entry], options: Iterable[
         )
 
 
-def _refuse_half_state(
+def _check_state(
     traced: TracedUpdate, state: list[Entry], float32_state: list[Entry], options: list[Options]
 ) -> None:
-    """Raises for a 16-bit copy of the weights, and for an average that has 16 bits by accident.
+    """Raises for a residual that is dropped, and for a 16-bit average or copy of the weights.
 
-    An array that has 16 bits in the state for float32 parameters too has them by the user's choice.
+    An average that has 16 bits for float32 parameters too has them by the user's choice.
     """
     chosen = {entry.place for entry in float32_state if is_half(entry.value)}
-    # An array is an average or a sum if its next value depends on its present one.
     results = zip(traced.results, dependence(traced.program)[0], strict=True)
     sources_of = {slot.path: sources for slot, sources in results if slot.tree == "state"}
-    old = [(i, slot) for i, slot in enumerate(traced.inputs) if slot.tree == "state"]
-    averages = {id(slot.value) for i, slot in old if i in sources_of.get(slot.path, ())}
+    inputs = {id(x.value): (i, x.path) for i, x in enumerate(traced.inputs) if x.tree == "state"}
     for entry in state:
+        index, path = inputs[id(entry.value)]
+        sources = sources_of.get(path, frozenset())  # Those of the array's next value.
+        if entry.role is Role.RESIDUAL and sources <= {index}:
+            raise ValueError(
+                f"No step reaches the state's {entry}, so that leaf loses steps. A wrapper must "
+                "return the new state of the optimizer inside it."
+            )
         if not is_half(entry.value) or optax_name(entry.kind) in _SHORT_LIVED:
             continue
         if entry.place in chosen and entry.role is Role.COPY:
@@ -132,7 +137,7 @@ def _refuse_half_state(
                 "loses steps. Leave out the option that sets its dtype, such as `state_dtype`, "
                 "and put the whole optimizer inside `with_master_weights`."
             )
-        if entry.place not in chosen and id(entry.value) in averages:
+        if entry.place not in chosen and index in sources:
             raise ValueError(
                 f"The state's {entry} has 16 bits, and loses steps. {wrap_the_chain(options)}"
             )

@@ -59,7 +59,7 @@ CHANGING = {
     "a shift of the elements": each_leaf(lambda x: jnp.roll(x, 1)),
     "one element halved": each_leaf(lambda x: x.at[0].set(x[0] / 2)),
     "one minus a factor": each_leaf(lambda x: x * (1 - 0.5 * jnp.asarray(KEPT, x.dtype))),
-    "an unhashable callable": optax.GradientTransformation(optax.init_empty_state, Scale(0.1)),
+    "an unhashable callable": optax.GradientTransformation(HALVE.init, Scale(0.1)),
     "keep_params_nonnegative": optax.keep_params_nonnegative(),
     "apply_every": optax.apply_every(4),
     "clipping": optax.clip_by_global_norm(1.0),
@@ -192,7 +192,7 @@ def test_the_remedy_keeps_the_three_byte_mode():
 def test_a_factor_that_leaves_1_in_an_eager_run_is_refused_then(source):
     scale = Scale(1.0)
     update = scale if source == "an attribute" else lambda *args, **extra: scale(*args, **extra)
-    tx = optax.chain(OURS, optax.GradientTransformationExtraArgs(optax.init_empty_state, update))
+    tx = optax.chain(OURS, optax.GradientTransformationExtraArgs(HALVE.init, update))
     extra = {} if source == "an attribute" else {"factor": 1.0}
     _, state = tx.update(PARAMS, tx.init(PARAMS), PARAMS, **extra)
     scale.factor = 0.1
