@@ -1,6 +1,9 @@
 """LAMB, AdamW, float32 master weights and momentum SGD for Optax, right in every precision."""
 
 from optax_lamb import ops
+from optax_lamb._adam import scale_by_adam
+from optax_lamb._analysis.precision import check_precision
+from optax_lamb._clipping import rescale_and_clip
 from optax_lamb._format import (
     LayerwiseState,
     LossScaleState,
@@ -10,22 +13,19 @@ from optax_lamb._format import (
     PackedAdamState,
     TrustRatioState,
 )
+from optax_lamb._lamb import lamb
 from optax_lamb._layerwise.trainer import layerwise
+from optax_lamb._loss_scaling import with_loss_scaling
+from optax_lamb._master import with_master_weights
 from optax_lamb._norms import tree_norms
-from optax_lamb._optimizers.adam import scale_by_adam
 from optax_lamb._optimizers.adamw import adamw
-from optax_lamb._optimizers.lamb import lamb
-from optax_lamb._optimizers.sgd import momentum_sgd
-from optax_lamb._optimizers.trust import scale_by_trust_ratio
-from optax_lamb._precision.check import check_precision
+from optax_lamb._sgd import momentum_sgd
+from optax_lamb._state.access import master_params, set_master_params
 from optax_lamb._state.convert import convert_state
 from optax_lamb._state.readers import loss_scale, trust_ratios
 from optax_lamb._state.saved import check_saved_state
-from optax_lamb._state.weights import master_params, set_master_params
 from optax_lamb._tree.masks import exclude_by_name
-from optax_lamb._wrappers.clipping import rescale_and_clip
-from optax_lamb._wrappers.loss_scaling import with_loss_scaling
-from optax_lamb._wrappers.master_weights import with_master_weights
+from optax_lamb._trust import scale_by_trust_ratio
 
 __version__ = "0.3.0"
 __all__ = [

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jax import Array
 
-from optax_lamb._tree import Tree
+from optax_lamb._tree.paths import Tree
 
 
 class MasterWeightsState(NamedTuple):

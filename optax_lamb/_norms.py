@@ -5,11 +5,15 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optax_lamb._math.formulas import Scalar, root, square
-from optax_lamb._math.fusion import compute_once, opaque
-from optax_lamb._step import Leaf, Rule, Stages, Values, run, static
-from optax_lamb._tree import Params, Tree, per_leaf
-from optax_lamb._tree.per_leaf import PerLeaf
+from optax_lamb._base import leaf_options
+from optax_lamb._base.formulas import Scalar, root, square
+from optax_lamb._base.leaf_options import PerLeaf
+from optax_lamb._base.trees import Params
+from optax_lamb._base.xla_hints import compute_once, opaque
+from optax_lamb._step.orders import run
+from optax_lamb._step.rule import Rule, Values, static
+from optax_lamb._step.stages import Leaf, Stages
+from optax_lamb._tree.paths import Tree
 
 UNIT = 2.0**32  # Norms are given in this unit, so that no finite array has an infinite one.
 _SHRINK_BITS = 96  # Times 2**-96, no float32 is large enough for a sum of squares to overflow.
@@ -64,7 +68,7 @@ def _measure_groups(
     rule: Rule, tree: Params, layer_axes: PerLeaf, axis_name: PerLeaf
 ) -> dict[tuple[str, ...], Array]:
     """For the names of each group of leaves, their measures in one array."""
-    layouts = per_leaf.layouts(tree, layer_axes, axis_name)
+    layouts = leaf_options.layouts(tree, layer_axes, axis_name)
     leaves = {name: Leaf(x, x, layout=layouts[name]) for name, x in tree.floats.items()}
     return run(Stages(rule), leaves).measures
 

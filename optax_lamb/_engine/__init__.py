@@ -4,7 +4,3 @@ A *part* owns one piece of the state: `MasterPart` the residuals, `BufferPart` t
 trace, and `RatioPart` the log of trust ratios. It makes that piece, checks and reads it before a
 step, and writes it afterwards. `drive` calls the parts, and takes the step in between.
 """
-
-from optax_lamb._engine.driver import drive
-from optax_lamb._engine.parts import BufferPart, MasterPart
-from optax_lamb._engine.ratios import RatioPart

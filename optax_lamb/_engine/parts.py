@@ -12,17 +12,19 @@ import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-from optax_lamb import _checks as checks
-from optax_lamb._engine import callers
-from optax_lamb._engine.options import MasterOptions, announce
+from optax_lamb._analysis import refusals
+from optax_lamb._base import checks
+from optax_lamb._base.randomness import Dice, Key, position_bits, step_seed
+from optax_lamb._base.trees import Params
+from optax_lamb._base.xla_hints import widen_exactly, zeros_like
 from optax_lamb._format import MasterWeightsState
 from optax_lamb._math.array_types import dtype_of, is_half, on_device
-from optax_lamb._math.fusion import widen_exactly, zeros_like
-from optax_lamb._math.randomness import Dice, Key, position_bits, step_seed
-from optax_lamb._step import TreeResult
-from optax_lamb._store import BufferCodec, MasterCodec, registry
-from optax_lamb._tree import Params, Tree
-from optax_lamb._tree.paths import is_absent, with_paths
+from optax_lamb._state.options import MasterOptions, announce
+from optax_lamb._step.orders import TreeResult
+from optax_lamb._storage import registry
+from optax_lamb._storage.buffers import BufferCodec
+from optax_lamb._storage.masters import MasterCodec
+from optax_lamb._tree.paths import Tree, is_absent, with_paths
 
 
 class MasterPart:
@@ -55,7 +57,7 @@ class MasterPart:
         self, tree: Params, inner_state: Tree, residuals: dict[str, Array] | None = None
     ) -> MasterWeightsState:
         """A caller that has needed the `first_residuals` already passes them in."""
-        callers.refuse_hidden_leaves(tree, self.options)
+        refusals.refuse_hidden_leaves(tree, self.options)
         residuals = self.first_residuals(tree) if residuals is None else residuals
         state = MasterWeightsState(tree.new_field(residuals), jnp.zeros((), jnp.int32), inner_state)
         announce(state.rounding_step, self.options)
@@ -64,7 +66,7 @@ class MasterPart:
     def read(self, tree: Params, state: Tree) -> tuple[dict[str, Array], Array | None]:
         """The residuals and this step's seed, if it needs one. Raises if the step would be lost."""
         checks.state(state, MasterWeightsState)
-        callers.refuse_lost_steps(tree, self.options)
+        refusals.refuse_lost_steps(tree, self.options)
         _refuse_widened_leaves(tree, state.residual)
         describe = functools.partial(registry.describe_residual, argument=self.options.argument)
         residuals = tree.read_field(state.residual, "residual", self._residual_dtype, describe)

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optax_lamb import _checks as checks
+from optax_lamb._base import checks, leaf_options
+from optax_lamb._base.leaf_options import Layout, PerLeaf
+from optax_lamb._base.trees import Params
 from optax_lamb._format import TrustRatioState
 from optax_lamb._math.array_types import sharded_like
-from optax_lamb._step import TreeResult
-from optax_lamb._tree import Params, Tree, per_leaf
-from optax_lamb._tree.per_leaf import Layout, PerLeaf
+from optax_lamb._step.orders import TreeResult
+from optax_lamb._tree.paths import Tree
 
 
 def leaf_ids(names: list[str]) -> np.ndarray:
@@ -33,8 +34,8 @@ class RatioPart(NamedTuple):
     always_adapt: bool = True  # False gives a ratio only to the leaves that decay.
 
     def init(self, tree: Params) -> TrustRatioState:
-        per_leaf.mask(tree, self.mask, self.mask_argument)  # To refuse a bad mask early.
-        shapes = _layer_shapes(per_leaf.layouts(tree, self.layer_axes, ()))
+        leaf_options.mask(tree, self.mask, self.mask_argument)  # To refuse a bad mask early.
+        shapes = _layer_shapes(leaf_options.layouts(tree, self.layer_axes, ()))
         layer_ratios: Tree = {name: jnp.ones(shape, jnp.float32) for name, shape in shapes.items()}
         if self.layer_axes is not None and not tree.leaves:
             # `optax.tree.map_params` calls `init` on a tree with no leaves, and needs the result to
@@ -46,7 +47,7 @@ class RatioPart(NamedTuple):
     def read(self, tree: Params, state: Tree, decaying: Collection[str]) -> dict[str, Layout]:
         """Checks the state, and returns the layouts of the leaves that get a ratio."""
         checks.state(state, TrustRatioState)
-        layouts = per_leaf.layouts(tree, self.layer_axes, self.axis_name)
+        layouts = leaf_options.layouts(tree, self.layer_axes, self.axis_name)
         kept = {name: x.shape for name, x in state.layer_ratios.items()} if tree.leaves else {}
         if kept != _layer_shapes(layouts) or len(state.ratios) - 1 != len(layouts):
             raise ValueError(
@@ -54,7 +55,7 @@ class RatioPart(NamedTuple):
                 f"{len(layouts)} with layers {_layer_shapes(layouts)}. Call `init` on these "
                 "parameters, with the same `layer_axes`."
             )
-        mask = per_leaf.mask(tree, self.mask, self.mask_argument)
+        mask = leaf_options.mask(tree, self.mask, self.mask_argument)
         return {
             k: x for k, x in layouts.items() if mask[k] and (self.always_adapt or k in decaying)
         }

@@ -7,6 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from optax_lamb._base.arrays import widen
+from optax_lamb._base.leaf_options import as_tuple, is_tracked_axis
+from optax_lamb._base.trees import Params
 from optax_lamb._layerwise import keys
 from optax_lamb._math.array_types import (
     dtype_of,
@@ -16,10 +19,7 @@ from optax_lamb._math.array_types import (
     varying_along,
     varying_axes,
 )
-from optax_lamb._math.rounding import widen
-from optax_lamb._tree import Params, Tree
-from optax_lamb._tree.paths import name_of, with_paths
-from optax_lamb._tree.per_leaf import as_tuple, is_tracked_axis
+from optax_lamb._tree.paths import Tree, name_of, with_paths
 
 
 def check_params(params: Tree) -> None:

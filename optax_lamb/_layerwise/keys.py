@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from optax_lamb._math.array_types import is_key
-from optax_lamb._tree import Tree
+from optax_lamb._tree.paths import Tree
 
 
 def for_micro_batch(tree: Tree, index: Array | int) -> Tree:

@@ -5,7 +5,7 @@ masked out, as in a group of `optax.partition`. A layer keeps its first axis, wi
 that ranks and axes mean what they do in the standard training step.
 """
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -14,23 +14,19 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from optax_lamb._engine.skipping import update_unless
+from optax_lamb._analysis.dependence import is_kept_once
+from optax_lamb._base.trees import Params
+from optax_lamb._base.xla_hints import by_platform, following_sharding
 from optax_lamb._format import LayerwiseState
 from optax_lamb._layerwise import keys
 from optax_lamb._math.array_types import is_key, is_trainable
-from optax_lamb._math.fusion import by_platform, following_sharding
 from optax_lamb._state.entries import Entry, describe_by_field
-from optax_lamb._tree import Params, Path, Tree
-from optax_lamb._tree.paths import with_paths
+from optax_lamb._step.skipping import update_unless
+from optax_lamb._tree.paths import Tree, with_paths
 
 
 def one_layer(layers: Tree, index: Array | int) -> Tree:
     return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index), layers)
-
-
-def is_kept_once(entry: Entry, param_paths: Container[Path]) -> bool:
-    """Whether an array of the state serves all layers, as a count does. The others are stacked."""
-    return not np.ndim(entry.value) and entry.path not in param_paths
 
 
 class LayerOptimizer:

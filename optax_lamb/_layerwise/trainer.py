@@ -9,17 +9,18 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from optax_lamb import _checks as checks
+from optax_lamb._analysis.dependence import check_optimizer
+from optax_lamb._base import checks
+from optax_lamb._base.formulas import Scalar, shrink_factor
+from optax_lamb._base.trees import Params
+from optax_lamb._base.xla_hints import opaque
+from optax_lamb._clipping import rescaled
 from optax_lamb._format import LayerwiseState
 from optax_lamb._layerwise import inputs, keys
-from optax_lamb._layerwise.dependence import check_optimizer
 from optax_lamb._layerwise.optimizer import LayerOptimizer, one_layer
 from optax_lamb._layerwise.passes import Grads, Passes, layer_indices
-from optax_lamb._math.formulas import Scalar, shrink_factor
-from optax_lamb._math.fusion import opaque
 from optax_lamb._step.sums import plain_norm
-from optax_lamb._tree import Params, Path, Tree
-from optax_lamb._wrappers.clipping import rescaled
+from optax_lamb._tree.paths import Path, Tree
 
 
 class Report(NamedTuple):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optax_lamb._math.rounding import HALF_DTYPES
+from optax_lamb._base.arrays import HALF_DTYPES
 
 
 def is_array(leaf: object) -> bool:

@@ -4,13 +4,14 @@ import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-from optax_lamb import _checks as checks
-from optax_lamb._engine import MasterPart, drive
-from optax_lamb._math.formulas import Scalar, add_decay
-from optax_lamb._math.randomness import Key
-from optax_lamb._optimizers.adam import AdamOptions, AdamRule, without_a_rate
-from optax_lamb._step import Values
-from optax_lamb._tree.per_leaf import PerLeaf
+from optax_lamb._adam import AdamOptions, AdamRule, without_a_rate
+from optax_lamb._base import checks
+from optax_lamb._base.formulas import Scalar, add_decay
+from optax_lamb._base.leaf_options import PerLeaf
+from optax_lamb._base.randomness import Key
+from optax_lamb._engine.parts import MasterPart
+from optax_lamb._step.driver import drive
+from optax_lamb._step.rule import Values
 
 
 class AdamWRule(AdamRule):

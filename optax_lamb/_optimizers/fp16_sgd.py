@@ -4,11 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from optax_lamb._math.formulas import Scalar
-from optax_lamb._math.rounding import round_nearest
-from optax_lamb._step import Rule, Values, static
-from optax_lamb._store import MasterCodec
-from optax_lamb._store.master_codec import Move
+from optax_lamb._base.arrays import round_nearest
+from optax_lamb._base.formulas import Scalar
+from optax_lamb._step.rule import Rule, Values, static
+from optax_lamb._storage.masters import MasterCodec, Move
 
 
 class Fp16MomentumRule(Rule):

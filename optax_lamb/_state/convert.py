@@ -9,22 +9,23 @@ import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-from optax_lamb import _checks as checks
-from optax_lamb._engine.options import Options, ScaleBounds, listening
+from optax_lamb._base import checks
+from optax_lamb._base.arrays import narrow, widen
+from optax_lamb._base.trees import Params
 from optax_lamb._format import MasterWeightsState, MomentumSgdState, TrustRatioState
 from optax_lamb._math.array_types import dtype_of, is_half, on_device, placed_like
-from optax_lamb._math.rounding import narrow, widen
 from optax_lamb._state import settings
+from optax_lamb._state.access import StoredWeight, half_weights, moved_along, store_weight
 from optax_lamb._state.entries import Entry, describe, describe_moments_apart, find_parts
 from optax_lamb._state.matching import WRONG_TX, match
+from optax_lamb._state.options import Options, ScaleBounds, listening
 from optax_lamb._state.readers import logged_ratios
 from optax_lamb._state.recoding import recode
 from optax_lamb._state.roles import INJECTED, Role
 from optax_lamb._state.sgd_trace import adopt_optax_traces, factor_for_trace
-from optax_lamb._state.weights import StoredWeight, half_weights, moved_along, store_weight
-from optax_lamb._store import MasterCodec
-from optax_lamb._tree import Params, Path, Tree, boxes
-from optax_lamb._tree.paths import name_of, with_paths
+from optax_lamb._storage.masters import MasterCodec
+from optax_lamb._tree import boxes
+from optax_lamb._tree.paths import Path, Tree, name_of, with_paths
 
 
 def convert_state(

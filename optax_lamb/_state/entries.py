@@ -15,10 +15,11 @@ import optax
 from optax_lamb._format import MasterWeightsState
 from optax_lamb._math.array_types import dtype_of, is_array
 from optax_lamb._state.roles import INNER_FIELDS, Role, is_optax, role_of
-from optax_lamb._store import BufferCodec, MasterCodec
-from optax_lamb._store.registry import MOMENTS, buffer_codec_of, buffer_fields, master_codec_of
-from optax_lamb._tree import Path, Tree, boxes
-from optax_lamb._tree.paths import is_absent, name_of, with_paths
+from optax_lamb._storage.buffers import BufferCodec
+from optax_lamb._storage.masters import MasterCodec
+from optax_lamb._storage.registry import MOMENTS, buffer_codec_of, buffer_fields, master_codec_of
+from optax_lamb._tree import boxes
+from optax_lamb._tree.paths import Path, Tree, is_absent, name_of, with_paths
 
 WRONG_PARAMS = "Pass the parameters that this state was made for."
 _Part = TypeVar("_Part")

@@ -15,7 +15,7 @@ from optax_lamb._format import MomentumSgdState, TrustRatioState
 from optax_lamb._math.array_types import dtype_or_none, is_complex, is_traced, is_trainable
 from optax_lamb._state.entries import Entry
 from optax_lamb._state.roles import Role, can_join_late, is_optax
-from optax_lamb._tree import Path
+from optax_lamb._tree.paths import Path
 
 WRONG_TX = "Give `tx` the same parts and leaves as the old optimizer, or start afresh with `init`."
 Pairs = dict[int, int]  # For the index of a new entry, the index of the old one that fills it.

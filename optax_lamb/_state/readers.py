@@ -6,7 +6,8 @@ import numpy as np
 import optax
 from jax import Array
 
-from optax_lamb._engine.callers import SCALE_OUTSIDE
+from optax_lamb._analysis.refusals import SCALE_OUTSIDE
+from optax_lamb._base.trees import Params
 from optax_lamb._engine.ratios import leaf_ids
 from optax_lamb._format import (
     LayerwiseState,
@@ -17,7 +18,7 @@ from optax_lamb._format import (
 )
 from optax_lamb._math.array_types import is_traced
 from optax_lamb._state.entries import WRONG_PARAMS, find_parts, require_parts
-from optax_lamb._tree import Params, Tree
+from optax_lamb._tree.paths import Tree
 
 
 def trust_ratios(state: Tree, params: Tree) -> Tree:

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from optax_lamb._base.arrays import narrow, widen
+from optax_lamb._base.formulas import Scalar
 from optax_lamb._math.array_types import is_traced, is_trainable, on_device, placed_like
-from optax_lamb._math.formulas import Scalar
-from optax_lamb._math.rounding import narrow, widen
 from optax_lamb._state.entries import Entry
-from optax_lamb._store import BufferCodec
-from optax_lamb._store.registry import MOMENTS
+from optax_lamb._storage.buffers import BufferCodec
+from optax_lamb._storage.registry import MOMENTS
 
 
 class _Reader(NamedTuple):

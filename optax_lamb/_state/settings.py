@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optax_lamb._engine.options import Options, ScaleBounds, SgdOptions
 from optax_lamb._math.array_types import is_traced, on_device, placed_like
 from optax_lamb._state.entries import Entry
+from optax_lamb._state.options import Options, ScaleBounds, SgdOptions
 from optax_lamb._state.roles import is_schedule
 
 _CALLER = 4  # The `stacklevel` of the code that called `convert_state`.

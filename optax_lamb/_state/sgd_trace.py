@@ -3,12 +3,11 @@
 import optax
 from jax import Array
 
-from optax_lamb._engine.options import Options, SgdOptions
+from optax_lamb._base.formulas import Scalar
 from optax_lamb._format import MomentumSgdState
-from optax_lamb._math.formulas import Scalar
 from optax_lamb._state.entries import Entry
-from optax_lamb._tree import Path, Tree
-from optax_lamb._tree.paths import with_paths
+from optax_lamb._state.options import Options, SgdOptions
+from optax_lamb._tree.paths import Path, Tree, with_paths
 
 
 def adopt_optax_traces(

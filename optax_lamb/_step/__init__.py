@@ -4,7 +4,3 @@
 each leaf. The plain one, in `orders.py`, is the specification. `cpu.py` and `accelerator.py`
 compute the same, up to the rounding of float32 sums, in an order that compiles to a faster program.
 """
-
-from optax_lamb._step.orders import TreeResult, run
-from optax_lamb._step.rule import Record, Rule, Values, static
-from optax_lamb._step.stages import Leaf, Stages

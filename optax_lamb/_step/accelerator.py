@@ -12,18 +12,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optax_lamb._math import fusion
+from optax_lamb._base.leaf_options import Layout
+from optax_lamb._base.xla_hints import by_platform, opaque
 from optax_lamb._math.array_types import is_on_one_device, varying_axes
 from optax_lamb._step import sums
 from optax_lamb._step.stages import GroupResult, Leaf, LeafResult, Stages
-from optax_lamb._tree.per_leaf import Layout
 
 _ROW = 32  # A partial sum has at least this many elements, where the leaf's shape allows it.
 _LONG_ROW = 2**14  # XLA sums a longer row in several kernels.
 
 
 def run_group(stages: Stages, group: list[Leaf]) -> GroupResult:
-    ones, layout = fusion.opaque(jnp.ones(2, jnp.float32)), group[0].layout
+    ones, layout = opaque(jnp.ones(2, jnp.float32)), group[0].layout
     group = [_update_buffers(stages, leaf, ones) for leaf in group]
     if layout is None:
         return GroupResult([_finish(stages, leaf, None) for leaf in group], None)
@@ -81,7 +81,7 @@ def _sum_rows(stages: Stages, leaf: Leaf, layout: Layout) -> Sequence[Array]:
         return [sums.long_sum(x, axes)]
     # For a complex sum a GPU loads one element at a time, and for a joint sum several. Not so on a
     # CPU, which would add up a joint sum in one long run, and lose accuracy.
-    return fusion.by_platform(
+    return by_platform(
         plain=lambda: [sums.long_sum(x, axes)],
         gpu=lambda: [lax.expand_dims(lax.complex(*sums.jointly(squares, axes[0])), axes)],
     )

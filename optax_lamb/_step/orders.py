@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optax_lamb._math.formulas import square
-from optax_lamb._math.fusion import by_platform
-from optax_lamb._step import accelerator, cpu
+from optax_lamb._base.formulas import square
+from optax_lamb._base.xla_hints import by_platform
+from optax_lamb._step import accelerator
+from optax_lamb._step.schedules import can_run, run_groups
 from optax_lamb._step.stages import GroupResult, Leaf, LeafResult, Stages
 
 
@@ -38,11 +39,11 @@ def run(stages: Stages, leaves: dict[str, Leaf]) -> TreeResult:
         return [accelerator.run_group(stages, group) for group in groups]
 
     def leaf_by_leaf() -> list[GroupResult]:
-        return cpu.run_groups(stages, groups)
+        return run_groups(stages, groups)
 
     found = by_platform(
         plain=lambda: [_run_group_plainly(stages, group) for group in groups],
-        cpu=leaf_by_leaf if cpu.can_run(groups) else group_by_group,
+        cpu=leaf_by_leaf if can_run(groups) else group_by_group,
         accelerator=group_by_group,
     )
     result = TreeResult({}, {})

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
 import jax
 from jax import Array
 
-from optax_lamb._math.formulas import Scalar
+from optax_lamb._base.formulas import Scalar
 
 _Value = TypeVar("_Value")
 

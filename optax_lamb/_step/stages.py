@@ -9,15 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from optax_lamb._base.formulas import cast_like
+from optax_lamb._base.leaf_options import Layout
+from optax_lamb._base.randomness import Dice
+from optax_lamb._base.xla_hints import salted
 from optax_lamb._math.array_types import is_half, sharded_like
-from optax_lamb._math.formulas import cast_like
-from optax_lamb._math.fusion import salted
-from optax_lamb._math.randomness import Dice
 from optax_lamb._step.rule import Record, Rule, Values, static
-from optax_lamb._store import WIDE, BufferCodec, MasterCodec, decode_master
-from optax_lamb._store.buffer_codec import Arrays
-from optax_lamb._store.master_codec import old_if_skipped
-from optax_lamb._tree.per_leaf import Layout
+from optax_lamb._storage.buffers import WIDE, Arrays, BufferCodec
+from optax_lamb._storage.masters import MasterCodec, decode_master, old_if_skipped
 
 
 class Leaf(Record):

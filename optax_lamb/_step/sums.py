@@ -14,12 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from optax_lamb._base.arrays import widen
+from optax_lamb._base.formulas import root, square
+from optax_lamb._base.leaf_options import Layout
+from optax_lamb._base.xla_hints import opaque
 from optax_lamb._math.array_types import is_half
-from optax_lamb._math.formulas import root, square
-from optax_lamb._math.fusion import opaque
-from optax_lamb._math.rounding import widen
 from optax_lamb._step.stages import Leaf, Stages
-from optax_lamb._tree.per_leaf import Layout
 
 SMALL = 4096  # Up to this many elements, launching a kernel costs more than running it.
 _WINDOW = 32  # The CPU adds up to this many elements of each summed axis in one running sum.

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optax_lamb._math.randomness import position_bits
-from optax_lamb._math.rounding import F16_SMALLEST, extra_bits, pass_gradient, round_with_noise
-from optax_lamb._store.master_codec import MasterCodec, Move, away_from_zero
+from optax_lamb._base.arrays import F16_SMALLEST, extra_bits, pass_gradient, round_with_noise
+from optax_lamb._base.randomness import position_bits
+from optax_lamb._storage.masters import MasterCodec, Move, away_from_zero
 
 _SEAL_BITS = 5  # They seldom cost anything: a miss rarely fills more than 19 of float32's 24 bits.
 

@@ -12,8 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optax_lamb._math.randomness import random_bits
-from optax_lamb._math.rounding import (
+from optax_lamb._base.arrays import (
     F16_SMALLEST,
     F16_SMALLEST_NORMAL,
     NEAREST,
@@ -23,7 +22,8 @@ from optax_lamb._math.rounding import (
     subnormal_lift,
     with_sign,
 )
-from optax_lamb._store.master_codec import MasterCodec, away_from_zero
+from optax_lamb._base.randomness import random_bits
+from optax_lamb._storage.masters import MasterCodec, away_from_zero
 
 
 class SplitResidual(MasterCodec):

@@ -1,18 +1,12 @@
 """All that is kept only so that the states which earlier releases saved still open."""
 
-import sys
-
 import jax.numpy as jnp
 import numpy as np
 
 from optax_lamb import _format
-from optax_lamb._math.rounding import with_sign
-from optax_lamb._store.buffer_codec import Arrays, BufferCodec
-from optax_lamb._store.packed import SmallFloat, ratio_code_and_scale
-
-# The oldest pickles look for the state classes in these four modules.
-for _module in ("_loss_scaling", "_master", "_sgd", "_trust"):
-    sys.modules[f"optax_lamb.{_module}"] = _format
+from optax_lamb._base.arrays import with_sign
+from optax_lamb._storage.buffers import Arrays, BufferCodec
+from optax_lamb._storage.packed import SmallFloat, ratio_code_and_scale
 
 
 class SavedPackedMoments(BufferCodec):

@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Callable, Sequence
 
-from optax_lamb._tree.params import Params
+from optax_lamb._base.trees import Params
 from optax_lamb._tree.paths import Path, Tree, with_paths
 
 

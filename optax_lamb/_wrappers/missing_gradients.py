@@ -5,8 +5,7 @@ from typing import Any
 import jax
 import optax
 
-from optax_lamb._tree import Tree
-from optax_lamb._tree.paths import is_absent
+from optax_lamb._tree.paths import Tree, is_absent
 
 
 def allow_missing_gradients(

@@ -11,7 +11,9 @@ import pytest
 import optax_lamb as ol
 from codec_table import BUFFERS, MASTERS, MOMENTS, TRACES, BufferRow, MasterRow
 from helpers import BF16, F32, assert_close, gradients, masters, random_tree, run
-from optax_lamb._store import BufferCodec, MasterCodec, registry
+from optax_lamb._storage import registry
+from optax_lamb._storage.buffers import BufferCodec
+from optax_lamb._storage.masters import MasterCodec
 
 SHAPES = {"kernel": (8, 16)}
 PARAMS, GRADS = random_tree(0, BF16, SHAPES), gradients(3, BF16, SHAPES)

@@ -9,7 +9,7 @@ import jax
 
 import optax_lamb
 from manual import ROOT
-from optax_lamb._optimizers.lamb import DecoupledLambRule, LambRule
+from optax_lamb._lamb import DecoupledLambRule, LambRule
 
 PACKAGE = Path(optax_lamb.__file__).parent
 LAYERS = ["_math", "_tree", "_format.py", "_store", "_checks.py", "_step", "_norms.py", "_engine"]

@@ -20,7 +20,7 @@ from helpers import (
     repeat,
     run,
 )
-from optax_lamb._math.randomness import random_bits, step_seed
+from optax_lamb._base.randomness import random_bits, step_seed
 
 N = 2**18
 

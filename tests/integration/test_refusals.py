@@ -14,7 +14,7 @@ from optax import contrib
 import nnx_cases
 import optax_lamb as ol
 from helpers import BF16, F16, F32, masters, repeat, run, stepper
-from optax_lamb._engine import callers
+from optax_lamb._analysis import refusals
 
 PARAMS = {"half": jnp.ones(4, BF16), "other": jnp.ones(4, BF16), "full": jnp.ones(4)}
 OURS, HALVE = ol.adamw(1e-3), optax.scale(0.5)
@@ -155,7 +155,7 @@ def test_the_remedy_gives_the_right_value():
 def test_optimizers_in_a_row_may_share_out_the_leaves_and_each_is_tried_once():
     params = dict.fromkeys("abcdef", jnp.ones(2, BF16))
     tx = optax.chain(*(optax.masked(OURS, {k: k == name for k in params}) for name in params))
-    with mock.patch.object(callers, "_trace_follower", wraps=callers._trace_follower) as spy:
+    with mock.patch.object(refusals, "_trace_follower", wraps=refusals._trace_follower) as spy:
         trace(tx, params)
     assert spy.call_count == 5
 
@@ -202,7 +202,7 @@ def test_a_factor_that_leaves_1_in_an_eager_run_is_refused_then(source):
 
 def test_a_fault_in_the_check_is_no_pass():
     with (
-        mock.patch.object(callers.contents, "of_updates", side_effect=TypeError("A bug.")),
+        mock.patch.object(refusals.contents, "of_updates", side_effect=TypeError("A bug.")),
         pytest.raises(TypeError, match="A bug"),
     ):
         trace(optax.chain(OURS, optax.identity()))
@@ -238,7 +238,7 @@ def test_the_compiled_step_is_that_without_the_check():
         tx = optax.chain(OURS, logged_norm())
         return jax.jit(stepper(tx)).lower(PARAMS, tx.init(PARAMS), PARAMS).as_text()
 
-    with mock.patch("optax_lamb._engine.callers.refuse_lost_steps") as skipped:
+    with mock.patch("optax_lamb._analysis.refusals.refuse_lost_steps") as skipped:
         unchecked = program()
     assert skipped.called and program() == unchecked
 

@@ -20,7 +20,7 @@ from helpers import (
     relative_distance,
     run,
 )
-from optax_lamb._step import cpu
+from optax_lamb._step import schedules
 
 # Each takes another way through the tuned orders: small, odd, middling, large and in layers.
 SHAPES = {
@@ -131,8 +131,8 @@ def test_a_tree_that_is_too_long_for_one_computation_takes_the_same_steps(factor
     params, grads = random_tree(0, BF16, shapes), gradients(2, BF16, shapes)
     tx = factory(0.01, master_weights="split8", moment_dtype="packed2")
     wanted = run(tx, params, grads)
-    monkeypatch.setattr("optax_lamb._step.cpu._MOST_SLOW_LEAVES", 1)
-    with mock.patch.object(cpu, "_run_apart", wraps=cpu._run_apart) as apart:
+    monkeypatch.setattr("optax_lamb._step.schedules._MOST_SLOW_LEAVES", 1)
+    with mock.patch.object(schedules, "_run_apart", wraps=schedules._run_apart) as apart:
         found = run(tx, params, grads)
     assert apart.call_count == 2
     assert_close(masters(found), masters(wanted), 2**-15)  # One code of the residual.

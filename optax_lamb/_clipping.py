@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from optax_lamb import _checks as checks
 from optax_lamb import _norms as norms
-from optax_lamb._math import formulas
-from optax_lamb._math.formulas import Scalar
-from optax_lamb._math.rounding import widen
-from optax_lamb._tree import Params, Tree
-from optax_lamb._tree.per_leaf import PerLeaf
+from optax_lamb._base import checks, formulas
+from optax_lamb._base.arrays import widen
+from optax_lamb._base.formulas import Scalar
+from optax_lamb._base.leaf_options import PerLeaf
+from optax_lamb._base.trees import Params
+from optax_lamb._tree.paths import Tree
 
 
 def rescale_and_clip(

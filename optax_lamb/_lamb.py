@@ -6,14 +6,15 @@ import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-from optax_lamb import _checks as checks
-from optax_lamb._engine import MasterPart, RatioPart, drive
-from optax_lamb._math import formulas
-from optax_lamb._math.formulas import Bounds, Scalar, TrustLimits, add_decay, trust_ratio
-from optax_lamb._math.randomness import Key
-from optax_lamb._optimizers.adam import Adam, AdamOptions, without_a_rate
-from optax_lamb._step import Rule, Values
-from optax_lamb._tree.per_leaf import PerLeaf
+from optax_lamb._adam import Adam, AdamOptions, without_a_rate
+from optax_lamb._base import checks, formulas
+from optax_lamb._base.formulas import Bounds, Scalar, TrustLimits, add_decay, trust_ratio
+from optax_lamb._base.leaf_options import PerLeaf
+from optax_lamb._base.randomness import Key
+from optax_lamb._engine.parts import MasterPart
+from optax_lamb._engine.ratios import RatioPart
+from optax_lamb._step.driver import drive
+from optax_lamb._step.rule import Rule, Values
 
 
 class LambRule(Rule):

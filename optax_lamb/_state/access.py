@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from optax_lamb._base.arrays import narrow, wide_dtype, widen
+from optax_lamb._base.trees import Params
+from optax_lamb._base.xla_hints import following_sharding
 from optax_lamb._format import MasterWeightsState
 from optax_lamb._math.array_types import dtype_of, is_half, is_traced, on_device, placed_like
-from optax_lamb._math.fusion import following_sharding
-from optax_lamb._math.rounding import narrow, wide_dtype, widen
 from optax_lamb._state.entries import (
     WRONG_PARAMS,
     Entry,
@@ -21,9 +22,9 @@ from optax_lamb._state.entries import (
     require_parts,
 )
 from optax_lamb._state.roles import Role
-from optax_lamb._store import MasterCodec, decode_master
-from optax_lamb._tree import Params, Path, Tree, boxes
-from optax_lamb._tree.paths import name_of
+from optax_lamb._storage.masters import MasterCodec, decode_master
+from optax_lamb._tree import boxes
+from optax_lamb._tree.paths import Path, Tree, name_of
 
 
 class StoredWeight(NamedTuple):

@@ -10,16 +10,11 @@ import numpy as np
 import optax
 
 from optax_lamb._format import MomentumSgdState
-from optax_lamb._store.buffer_codec import (
-    Bfloat16Buffers,
-    BufferCodec,
-    Float16Buffers,
-    Float32Buffers,
-)
+from optax_lamb._storage.buffers import Bfloat16Buffers, BufferCodec, Float16Buffers, Float32Buffers
+from optax_lamb._storage.masters import MasterCodec, StochasticWeights
+from optax_lamb._storage.packed import Packed2Moments
 from optax_lamb._store.float_residual import FloatResidual
 from optax_lamb._store.integer_residuals import ByteResidual, SplitResidual
-from optax_lamb._store.master_codec import MasterCodec, StochasticWeights
-from optax_lamb._store.packed import Packed2Moments
 from optax_lamb._store.released import SavedPackedMoments
 
 # By the value of `master_weights` or `storage`.

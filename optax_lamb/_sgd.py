@@ -7,18 +7,19 @@ import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-from optax_lamb import _checks as checks
-from optax_lamb._engine import BufferPart, MasterPart, drive
-from optax_lamb._engine.options import SgdOptions, announce
+from optax_lamb._base import checks
+from optax_lamb._base.formulas import Scalar, add_decay
+from optax_lamb._base.leaf_options import PerLeaf
+from optax_lamb._base.randomness import Key
+from optax_lamb._base.trees import Params
+from optax_lamb._engine.parts import BufferPart, MasterPart
 from optax_lamb._format import MomentumSgdState
 from optax_lamb._math.array_types import dtype_of
-from optax_lamb._math.formulas import Scalar, add_decay
-from optax_lamb._math.randomness import Key
 from optax_lamb._optimizers.fp16_sgd import Fp16MomentumRule, RoundedSteps, require_fp16
-from optax_lamb._step import Rule, Values, static
-from optax_lamb._store import WIDE, NearestBuffers
-from optax_lamb._tree import Params
-from optax_lamb._tree.per_leaf import PerLeaf
+from optax_lamb._state.options import SgdOptions, announce
+from optax_lamb._step.driver import drive
+from optax_lamb._step.rule import Rule, Values, static
+from optax_lamb._storage.buffers import WIDE, NearestBuffers
 
 
 class MomentumRule(Rule):

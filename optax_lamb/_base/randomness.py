@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from optax_lamb._math.rounding import NEAREST
+from optax_lamb._base.arrays import NEAREST
 
 Key = int | Array  # An integer, a PRNG key, or the raw data of one.
 # The fractional part of the golden ratio, in units of 2**-32. Its multiples keep far apart from one

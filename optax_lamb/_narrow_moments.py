@@ -10,7 +10,9 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from optax_lamb import _checks as checks
+from optax_lamb._base import checks
+from optax_lamb._base.randomness import Dice, Key, salt
+from optax_lamb._base.xla_hints import in_row_major, not_before, salted
 from optax_lamb._math.array_types import (
     dtype_or_none,
     is_complex,
@@ -18,13 +20,11 @@ from optax_lamb._math.array_types import (
     is_trainable,
     sharded_like,
 )
-from optax_lamb._math.fusion import in_row_major, not_before, salted
-from optax_lamb._math.randomness import Dice, Key, salt
 from optax_lamb._state.entries import Entry, describe_by_field
 from optax_lamb._state.roles import Role, optax_name
-from optax_lamb._store import BufferCodec
-from optax_lamb._tree import Tree, boxes
-from optax_lamb._tree.paths import is_absent, name_of, with_paths
+from optax_lamb._storage.buffers import BufferCodec
+from optax_lamb._tree import boxes
+from optax_lamb._tree.paths import Tree, is_absent, name_of, with_paths
 
 
 class NarrowMoments:

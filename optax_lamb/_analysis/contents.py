@@ -18,9 +18,9 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import JaxprEqn, Literal
 
-from optax_lamb._engine.programs import Program, TracedUpdate, called_programs, facts_of_results
+from optax_lamb._analysis.programs import Program, TracedUpdate, called_programs, facts_of_results
 from optax_lamb._math.array_types import is_traced
-from optax_lamb._tree import Path
+from optax_lamb._tree.paths import Path
 
 
 class Content(enum.Flag):

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from optax_lamb._base.trees import Params
+from optax_lamb._base.xla_hints import TRACING_FOR_ANALYSIS
 from optax_lamb._math.array_types import dtype_of, is_half, is_traced, varying_axes
-from optax_lamb._math.fusion import TRACING_FOR_ANALYSIS
-from optax_lamb._tree.params import Params
 from optax_lamb._tree.paths import Path, Tree, name_of, prefixes, with_paths
 
 # A tree like the parameters, a prefix of that tree, or a function of them that returns either.

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from jax import Array
 
-from optax_lamb._math.formulas import Scalar
+from optax_lamb._base.formulas import Scalar
 
 
 class MasterOptions(NamedTuple):

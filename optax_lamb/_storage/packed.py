@@ -23,13 +23,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from optax_lamb._base.arrays import NEAREST, Noise, narrow, with_sign
+from optax_lamb._base.formulas import Scalar
+from optax_lamb._base.randomness import Dice
+from optax_lamb._base.xla_hints import by_platform
 from optax_lamb._format import Packed2AdamState
 from optax_lamb._math.array_types import is_traced
-from optax_lamb._math.formulas import Scalar
-from optax_lamb._math.fusion import by_platform
-from optax_lamb._math.randomness import Dice
-from optax_lamb._math.rounding import NEAREST, Noise, narrow, with_sign
-from optax_lamb._store.buffer_codec import USE_BFLOAT16, Arrays, BufferCodec
+from optax_lamb._storage.buffers import USE_BFLOAT16, Arrays, BufferCodec
 
 
 class SmallFloat(NamedTuple):

@@ -13,11 +13,11 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from optax_lamb._math import fusion
+from optax_lamb._base.leaf_options import Layout
+from optax_lamb._base.xla_hints import opaque
 from optax_lamb._math.array_types import is_on_one_device, varying_axes
 from optax_lamb._step import sums
 from optax_lamb._step.stages import GroupResult, Leaf, LeafResult, Stages
-from optax_lamb._tree.per_leaf import Layout
 
 _RUN = 8  # The elements in a partial sum. Shorter runs need more scratch; longer ones are slower.
 _LANES = 8  # The elements of a run lie this far apart, so that one vector adds this many runs.
@@ -39,7 +39,7 @@ def can_run(groups: list[list[Leaf]]) -> bool:
 
 
 def run_groups(stages: Stages, groups: list[list[Leaf]]) -> list[GroupResult]:
-    token, stacks_pay = fusion.opaque(jnp.float32(1)), _stacks_pay(groups)
+    token, stacks_pay = opaque(jnp.float32(1)), _stacks_pay(groups)
     # Stacks and `_run_apart` both keep a program small enough to compile, but slow its steps down.
     must_stack = _are_too_many(stages, groups)
     is_too_long = _are_too_many(stages, [group for group in groups if not _can_stack(group)])
@@ -101,9 +101,7 @@ def _run_stack(stages: Stages, leaves: list[Leaf], token: Array) -> tuple[GroupR
         return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, place, keepdims=False), stack)
 
     # If XLA knew the places, it would compile different loops for each one.
-    results = [
-        result_at(place) for place in fusion.opaque(list(np.arange(_STACK, dtype=np.uint32)))
-    ]
+    results = [result_at(place) for place in opaque(list(np.arange(_STACK, dtype=np.uint32)))]
     if measures is None:
         return GroupResult(results, None), _token_after(stack.update)
     return GroupResult(results, measures[:, 0]), _token_after(measures)

@@ -8,18 +8,20 @@ import numpy as np
 import optax
 from jax import Array
 
-from optax_lamb import _checks as checks
-from optax_lamb._engine.contents import tagged
+from optax_lamb._analysis.contents import tagged
+from optax_lamb._base import checks, leaf_options
+from optax_lamb._base.leaf_options import Layout, PerLeaf
+from optax_lamb._base.randomness import salt
+from optax_lamb._base.trees import Params
 from optax_lamb._engine.parts import BufferPart, MasterPart
 from optax_lamb._engine.ratios import RatioPart
-from optax_lamb._engine.skipping import Skip
 from optax_lamb._math.array_types import dtype_of, is_half
-from optax_lamb._math.randomness import salt
-from optax_lamb._step import Leaf, Rule, Stages, TreeResult, run
-from optax_lamb._store import MasterCodec
-from optax_lamb._store.master_codec import NO_STEP
-from optax_lamb._tree import Params, Tree, per_leaf
-from optax_lamb._tree.per_leaf import Layout, PerLeaf
+from optax_lamb._step.orders import TreeResult, run
+from optax_lamb._step.rule import Rule
+from optax_lamb._step.skipping import Skip
+from optax_lamb._step.stages import Leaf, Stages
+from optax_lamb._storage.masters import NO_STEP, MasterCodec
+from optax_lamb._tree.paths import Tree
 
 
 def drive(
@@ -39,7 +41,7 @@ def drive(
 
     def init(params: Tree) -> Tree:
         tree = Params(params)
-        per_leaf.mask(tree, decay_mask, "mask")  # To refuse a bad mask early.
+        leaf_options.mask(tree, decay_mask, "mask")  # To refuse a bad mask early.
         state = (buffers.init(tree), ratios.init(tree)) if ratios else buffers.init(tree)
         return masters.init(tree, state) if masters else state
 
@@ -52,7 +54,7 @@ def drive(
         buffer_state, ratio_state = checks.state(inner, tuple) if ratios else (inner, None)
         fields, dice = buffers.read(tree, buffer_state)
         rule = rule_at(buffer_state.count)
-        mask = per_leaf.mask(tree, decay_mask, "mask")
+        mask = leaf_options.mask(tree, decay_mask, "mask")
         decaying = {name for name in mask if mask[name] and rule.weight_decay is not None}
         layouts = ratios.read(tree, ratio_state, decaying) if ratios else {}
 

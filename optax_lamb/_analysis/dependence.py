@@ -1,20 +1,19 @@
-"""Which gradients an optimizer needs, and whether it can step one layer at a time."""
+"""Which gradients an optimizer needs, and whether `layerwise` can run it on one layer at a time."""
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import NamedTuple, NoReturn
 
 import jax
+import numpy as np
 import optax
 
-from optax_lamb._engine.programs import RANDOM_DRAW, Slot, TracedUpdate, dependence
-from optax_lamb._layerwise.optimizer import is_kept_once
+from optax_lamb._analysis.precision import require_masters, state_and_options
+from optax_lamb._analysis.programs import RANDOM_DRAW, Slot, TracedUpdate, dependence
 from optax_lamb._math.array_types import is_key
-from optax_lamb._precision.check import require_masters, state_and_options
-from optax_lamb._state.entries import describe, describe_by_field
-from optax_lamb._tree import Path, Tree
-from optax_lamb._tree.paths import name_of, with_paths
+from optax_lamb._state.entries import Entry, describe, describe_by_field
+from optax_lamb._tree.paths import Path, Tree, name_of, with_paths
 
 _LAYERS = "1"  # The first key in the path of each leaf of the layers, in `(shared, layers)`.
 
@@ -42,6 +41,11 @@ def check_optimizer(
     flow.refuse_what_layers_would_share([x for x in traced.inputs if id(x.value) in once])
     require_masters(traced, describe(state, shapes), options)
     return flow.gradients()
+
+
+def is_kept_once(entry: Entry, param_paths: Container[Path]) -> bool:
+    """Whether an array of the state serves all layers, as a count does. The others are stacked."""
+    return not np.ndim(entry.value) and entry.path not in param_paths
 
 
 def _traces_with_copies(

@@ -5,17 +5,18 @@ import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-from optax_lamb import _checks as checks
-from optax_lamb._engine import BufferPart, drive
-from optax_lamb._engine.callers import warn_of_missing_masters, wrap_the_chain
-from optax_lamb._engine.options import MasterOptions
+from optax_lamb._analysis.refusals import warn_of_missing_masters, wrap_the_chain
+from optax_lamb._base import checks
+from optax_lamb._base.formulas import Scalar, square
+from optax_lamb._base.randomness import Key
+from optax_lamb._base.trees import Params
+from optax_lamb._engine.parts import BufferPart
 from optax_lamb._math.array_types import is_complex, is_half
-from optax_lamb._math.formulas import Scalar, square
-from optax_lamb._math.randomness import Key
-from optax_lamb._step import Record, Rule, Values
-from optax_lamb._store import WIDE
-from optax_lamb._store.buffer_codec import USE_BFLOAT16, NearestFirstBuffer
-from optax_lamb._tree import Params, Tree
+from optax_lamb._state.options import MasterOptions
+from optax_lamb._step.driver import drive
+from optax_lamb._step.rule import Record, Rule, Values
+from optax_lamb._storage.buffers import USE_BFLOAT16, WIDE, NearestFirstBuffer
+from optax_lamb._tree.paths import Tree
 
 
 class Adam(Record):

@@ -6,16 +6,18 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from optax_lamb import _checks as checks
-from optax_lamb._engine import RatioPart
-from optax_lamb._engine.callers import warn_of_missing_masters
-from optax_lamb._engine.driver import required_params, step_leaves, updates_tree
-from optax_lamb._engine.skipping import Skip
+from optax_lamb._analysis.refusals import warn_of_missing_masters
+from optax_lamb._base import checks
+from optax_lamb._base.formulas import Bounds, Scalar, TrustLimits, cast_like, root, trust_ratio
+from optax_lamb._base.leaf_options import PerLeaf
+from optax_lamb._base.trees import Params
+from optax_lamb._engine.ratios import RatioPart
 from optax_lamb._format import TrustRatioState
-from optax_lamb._math.formulas import Bounds, Scalar, TrustLimits, cast_like, root, trust_ratio
-from optax_lamb._step import Rule, Stages, Values
-from optax_lamb._tree import Params, Tree
-from optax_lamb._tree.per_leaf import PerLeaf
+from optax_lamb._step.driver import required_params, step_leaves, updates_tree
+from optax_lamb._step.rule import Rule, Values
+from optax_lamb._step.skipping import Skip
+from optax_lamb._step.stages import Stages
+from optax_lamb._tree.paths import Tree
 
 
 class TrustRule(Rule):

@@ -8,19 +8,19 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from optax_lamb import _checks as checks
 from optax_lamb import _norms as norms
-from optax_lamb._engine import callers
-from optax_lamb._engine.callers import warn_of_missing_masters
-from optax_lamb._engine.options import ScaleBounds, announce
-from optax_lamb._engine.skipping import update_unless
+from optax_lamb._analysis import refusals
+from optax_lamb._analysis.refusals import warn_of_missing_masters
+from optax_lamb._base import checks, formulas
+from optax_lamb._base.arrays import widen
+from optax_lamb._base.formulas import Scalar
+from optax_lamb._base.trees import Params
 from optax_lamb._format import LossScaleState
-from optax_lamb._math import formulas
 from optax_lamb._math.array_types import is_quantized, is_traced, is_trainable
-from optax_lamb._math.formulas import Scalar
-from optax_lamb._math.rounding import widen
+from optax_lamb._state.options import ScaleBounds, announce
 from optax_lamb._state.readers import holds_one_of_our_optimizers
-from optax_lamb._tree import Params, Tree
+from optax_lamb._step.skipping import update_unless
+from optax_lamb._tree.paths import Tree
 
 
 def with_loss_scaling(
@@ -108,7 +108,7 @@ def with_loss_scaling(
         updates: Tree, state: Tree, params: Tree = None, **extra: object
     ) -> tuple[Tree, Tree]:
         checks.state(state, LossScaleState)
-        callers.refuse_accumulator()
+        refusals.refuse_accumulator()
         factor = 1 / state.scale
         # A quantized leaf is frozen, so it does not matter if its gradient overflows.
         tree = Params(updates, allow_quantized=True)

@@ -25,10 +25,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from optax_lamb._base.arrays import F16_SMALLEST, pass_gradient, round_with_noise, with_sign
+from optax_lamb._base.randomness import random_bits
+from optax_lamb._base.xla_hints import round_quickly, widen_exactly
 from optax_lamb._math.array_types import sharded_like
-from optax_lamb._math.fusion import round_quickly, widen_exactly
-from optax_lamb._math.randomness import random_bits
-from optax_lamb._math.rounding import F16_SMALLEST, pass_gradient, round_with_noise, with_sign
 
 NO_STEP = -0.0  # Adding it keeps every bit of a parameter. Adding 0.0 would turn -0.0 into 0.0.
 

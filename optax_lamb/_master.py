@@ -9,21 +9,23 @@ import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-from optax_lamb._engine import MasterPart
-from optax_lamb._engine.driver import required_params, step_leaves, updates_tree
-from optax_lamb._engine.options import MasterOptions, Options, listening
-from optax_lamb._engine.skipping import Skip
+from optax_lamb._base.arrays import wide_dtype, widen
+from optax_lamb._base.formulas import Scalar
+from optax_lamb._base.leaf_options import showing_dtypes
+from optax_lamb._base.randomness import Key
+from optax_lamb._base.trees import Params
+from optax_lamb._engine.parts import MasterPart
 from optax_lamb._format import MasterWeightsState
 from optax_lamb._math.array_types import dtype_of, is_half, on_device
-from optax_lamb._math.formulas import Scalar
-from optax_lamb._math.randomness import Key
-from optax_lamb._math.rounding import wide_dtype, widen
-from optax_lamb._step import Rule, Stages, Values
-from optax_lamb._store import decode_master
-from optax_lamb._tree import Params, Tree
-from optax_lamb._tree.per_leaf import showing_dtypes
+from optax_lamb._narrow_moments import NarrowMoments
+from optax_lamb._state.options import MasterOptions, Options, listening
+from optax_lamb._step.driver import required_params, step_leaves, updates_tree
+from optax_lamb._step.rule import Rule, Values
+from optax_lamb._step.skipping import Skip
+from optax_lamb._step.stages import Stages
+from optax_lamb._storage.masters import decode_master
+from optax_lamb._tree.paths import Tree
 from optax_lamb._wrappers.missing_gradients import allow_missing_gradients
-from optax_lamb._wrappers.narrow_moments import NarrowMoments
 
 
 class _GivenSteps(Rule):

@@ -12,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from optax_lamb._base.arrays import HALF_DTYPES
+from optax_lamb._base.formulas import Bounds, Scalar, TrustLimits
+from optax_lamb._base.randomness import Key
 from optax_lamb._math.array_types import is_traced
-from optax_lamb._math.formulas import Bounds, Scalar, TrustLimits
-from optax_lamb._math.randomness import Key
-from optax_lamb._math.rounding import HALF_DTYPES
-from optax_lamb._store import BufferCodec, MasterCodec
-from optax_lamb._store.registry import BUFFER_CODECS, MASTER_CODECS
+from optax_lamb._storage.buffers import BufferCodec
+from optax_lamb._storage.masters import MasterCodec
+from optax_lamb._storage.registry import BUFFER_CODECS, MASTER_CODECS
 
 _Test = Callable[[float], bool | np.bool]
 _State = TypeVar("_State")

@@ -6,18 +6,18 @@ import jax
 import numpy as np
 import optax
 
-from optax_lamb._engine import contents
-from optax_lamb._engine.callers import wrap_the_chain
-from optax_lamb._engine.contents import Content
-from optax_lamb._engine.options import Options, listening
-from optax_lamb._engine.programs import TracedUpdate, dependence
+from optax_lamb._analysis import contents
+from optax_lamb._analysis.contents import Content
+from optax_lamb._analysis.programs import TracedUpdate, dependence
+from optax_lamb._analysis.refusals import wrap_the_chain
+from optax_lamb._base.arrays import wide_dtype
+from optax_lamb._base.trees import Params
 from optax_lamb._math.array_types import dtype_of, is_half
-from optax_lamb._math.rounding import wide_dtype
+from optax_lamb._state.access import half_weights
 from optax_lamb._state.entries import Entry, describe
+from optax_lamb._state.options import Options, listening
 from optax_lamb._state.roles import Role, optax_name
-from optax_lamb._state.weights import half_weights
-from optax_lamb._tree import Params, Tree
-from optax_lamb._tree.paths import name_of
+from optax_lamb._tree.paths import Tree, name_of
 
 # These wrappers clear their 16-bit arrays every few steps, so no error builds up in them.
 _SHORT_LIVED = ("ApplyEvery", "MultiStepsState", "SAMState")

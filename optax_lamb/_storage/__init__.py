@@ -1,0 +1,1 @@
+"""The *codecs*: the ways to store a master or a buffer. `registry.py` lists them."""
