@@ -1,8 +1,9 @@
 """LAMB, AdamW, float32 master weights and momentum SGD for Optax, right in every precision."""
 
 from optax_lamb import ops
-from optax_lamb._adam import scale_by_adam
+from optax_lamb._adam import adamw, scale_by_adam
 from optax_lamb._analysis.precision import check_precision
+from optax_lamb._base.leaf_options import exclude_by_name
 from optax_lamb._clipping import rescale_and_clip
 from optax_lamb._format import (
     LayerwiseState,
@@ -18,13 +19,10 @@ from optax_lamb._layerwise.trainer import layerwise
 from optax_lamb._loss_scaling import with_loss_scaling
 from optax_lamb._master import with_master_weights
 from optax_lamb._norms import tree_norms
-from optax_lamb._optimizers.adamw import adamw
 from optax_lamb._sgd import momentum_sgd
-from optax_lamb._state.access import master_params, set_master_params
+from optax_lamb._state.access import loss_scale, master_params, set_master_params, trust_ratios
 from optax_lamb._state.convert import convert_state
-from optax_lamb._state.readers import loss_scale, trust_ratios
 from optax_lamb._state.saved import check_saved_state
-from optax_lamb._tree.masks import exclude_by_name
 from optax_lamb._trust import scale_by_trust_ratio
 
 __version__ = "0.3.0"

@@ -12,8 +12,7 @@ from optax_lamb._base import checks, formulas
 from optax_lamb._base.arrays import widen
 from optax_lamb._base.formulas import Scalar
 from optax_lamb._base.leaf_options import PerLeaf
-from optax_lamb._base.trees import Params
-from optax_lamb._tree.paths import Tree
+from optax_lamb._base.trees import Params, Tree
 
 
 def rescale_and_clip(

@@ -3,11 +3,13 @@
 A pickle names the module of each class, so this file must keep its name and place too.
 """
 
+import hashlib
 from typing import NamedTuple
 
+import numpy as np
 from jax import Array
 
-from optax_lamb._tree.paths import Tree
+from optax_lamb._base.trees import Tree
 
 
 class MasterWeightsState(NamedTuple):
@@ -48,6 +50,12 @@ class TrustRatioState(NamedTuple):
     ratios: Array
     leaf_ids: Array
     layer_ratios: Tree
+
+
+def leaf_ids(names: list[str]) -> np.ndarray:
+    """A 64-bit hash of each name, as two uint32. A state can hold those, but no text."""
+    digests = (hashlib.blake2b(name.encode(), digest_size=8).digest() for name in names)
+    return np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2)
 
 
 class MomentumSgdState(NamedTuple):

@@ -11,9 +11,7 @@ from optax_lamb._base import checks, formulas
 from optax_lamb._base.formulas import Bounds, Scalar, TrustLimits, add_decay, trust_ratio
 from optax_lamb._base.leaf_options import PerLeaf
 from optax_lamb._base.randomness import Key
-from optax_lamb._engine.parts import MasterPart
-from optax_lamb._engine.ratios import RatioPart
-from optax_lamb._step.driver import drive
+from optax_lamb._step.driver import MasterPart, RatioPart, drive
 from optax_lamb._step.rule import Rule, Values
 
 

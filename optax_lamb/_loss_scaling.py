@@ -12,15 +12,13 @@ from optax_lamb import _norms as norms
 from optax_lamb._analysis import refusals
 from optax_lamb._analysis.refusals import warn_of_missing_masters
 from optax_lamb._base import checks, formulas
-from optax_lamb._base.arrays import widen
+from optax_lamb._base.arrays import is_quantized, is_traced, is_trainable, widen
 from optax_lamb._base.formulas import Scalar
-from optax_lamb._base.trees import Params
+from optax_lamb._base.trees import Params, Tree
 from optax_lamb._format import LossScaleState
-from optax_lamb._math.array_types import is_quantized, is_traced, is_trainable
+from optax_lamb._state.access import holds_one_of_our_optimizers
 from optax_lamb._state.options import ScaleBounds, announce
-from optax_lamb._state.readers import holds_one_of_our_optimizers
 from optax_lamb._step.skipping import update_unless
-from optax_lamb._tree.paths import Tree
 
 
 def with_loss_scaling(

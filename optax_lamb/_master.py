@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,23 +10,18 @@ import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-from optax_lamb._base.arrays import wide_dtype, widen
+from optax_lamb._base.arrays import dtype_of, is_half, on_device, wide_dtype, widen
 from optax_lamb._base.formulas import Scalar
 from optax_lamb._base.leaf_options import showing_dtypes
 from optax_lamb._base.randomness import Key
-from optax_lamb._base.trees import Params
-from optax_lamb._engine.parts import MasterPart
+from optax_lamb._base.trees import Params, Tree, is_absent
 from optax_lamb._format import MasterWeightsState
-from optax_lamb._math.array_types import dtype_of, is_half, on_device
 from optax_lamb._narrow_moments import NarrowMoments
 from optax_lamb._state.options import MasterOptions, Options, listening
-from optax_lamb._step.driver import required_params, step_leaves, updates_tree
-from optax_lamb._step.rule import Rule, Values
+from optax_lamb._step.driver import MasterPart, required_params, step_leaves, updates_tree
+from optax_lamb._step.rule import Rule, Stages, Values
 from optax_lamb._step.skipping import Skip
-from optax_lamb._step.stages import Stages
 from optax_lamb._storage.masters import decode_master
-from optax_lamb._tree.paths import Tree
-from optax_lamb._wrappers.missing_gradients import allow_missing_gradients
 
 
 class _GivenSteps(Rule):
@@ -176,3 +172,35 @@ def _on_fast_gradients(
         return inner.update(updates.fast, state, params, **extra)
 
     return inner._replace(update=update)
+
+
+def allow_missing_gradients(
+    inner: optax.GradientTransformationExtraArgs,
+) -> optax.GradientTransformationExtraArgs:
+    """`inner` gets zeros for such a leaf. Its update and new state for that leaf are discarded."""
+
+    def update(
+        updates: Tree, state: Tree, params: Tree = None, **extra: object
+    ) -> tuple[Tree, Tree]:
+        treedef: Any = jax.tree.structure(updates, is_leaf=is_absent)
+        grads, weights = map(treedef.flatten_up_to, (updates, params))
+        is_missing = [g is None and w is not None for g, w in zip(grads, weights, strict=True)]
+        if not any(is_missing):
+            return inner.update(updates, state, params, **extra)
+
+        def mirrors_params(tree: Tree) -> bool:
+            return treedef == jax.tree.structure(tree, is_leaf=is_absent)
+
+        def substituted(tree: Tree, substitute: Tree) -> Tree:
+            """`tree`, with the leaves of `substitute` wherever a gradient is missing."""
+            if not mirrors_params(tree):  # Such as a count.
+                return tree
+            rows = zip(is_missing, *map(treedef.flatten_up_to, (substitute, tree)), strict=True)
+            return treedef.unflatten([other if missing else own for missing, other, own in rows])
+
+        with_zeros = substituted(updates, optax.tree.zeros_like(params))
+        steps, new_state = inner.update(with_zeros, state, params, **extra)
+        new_state = jax.tree.map(substituted, new_state, state, is_leaf=mirrors_params)
+        return substituted(steps, updates), new_state
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)

@@ -10,21 +10,13 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from optax_lamb._base import checks
+from optax_lamb._base.arrays import dtype_or_none, is_complex, is_half, is_trainable, sharded_like
 from optax_lamb._base.randomness import Dice, Key, salt
+from optax_lamb._base.trees import Tree, is_absent, name_of, refilled, with_paths
 from optax_lamb._base.xla_hints import in_row_major, not_before, salted
-from optax_lamb._math.array_types import (
-    dtype_or_none,
-    is_complex,
-    is_half,
-    is_trainable,
-    sharded_like,
-)
-from optax_lamb._state.entries import Entry, describe_by_field
-from optax_lamb._state.roles import Role, optax_name
+from optax_lamb._state.entries import Entry, Role, describe_by_field, optax_name
+from optax_lamb._storage import registry
 from optax_lamb._storage.buffers import BufferCodec
-from optax_lamb._tree import boxes
-from optax_lamb._tree.paths import Tree, is_absent, name_of, with_paths
 
 
 class NarrowMoments:
@@ -98,7 +90,7 @@ class NarrowMoments:
             own_dice = dice._replace(seed=salted(dice.seed, own_salt))
             return sharded_like(_encode(codec, value, own_dice), old)
 
-        return boxes.refilled(steps, [*step_by_path.values()]), self._map(encoded, state, params)
+        return refilled(steps, [*step_by_path.values()]), self._map(encoded, state, params)
 
     def _is_moment(self, entry: Entry) -> bool:
         """A count, a setting or a copy of the weights is no moment, whatever its field is."""
@@ -108,7 +100,7 @@ class NarrowMoments:
         arrays = [
             function(x) if self._is_moment(x) else x.value for x in describe_by_field(state, params)
         ]
-        return boxes.refilled(state, arrays)
+        return refilled(state, arrays)
 
     def _warn_of_no_match(self, entries: list[Entry]) -> None:
         others = sorted({x.field for x in entries if _could_be_a_moment(x) and np.ndim(x.value)})
@@ -123,7 +115,7 @@ class NarrowMoments:
 def _codec_for(moment_dtype: DTypeLike | None) -> BufferCodec | None:
     """None if the moments stay in float32."""
     reason = " In float16 a second moment underflows."
-    codec = checks.buffer_codec("moment_dtype", moment_dtype, "moments", reason)
+    codec = registry.buffer_codec_for("moment_dtype", moment_dtype, "moments", reason)
     if codec is None or codec.stored_dtype == jnp.float32:
         return None
     if not jnp.issubdtype(codec.stored_dtype, jnp.floating):

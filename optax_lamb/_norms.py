@@ -8,12 +8,10 @@ from jax import Array, lax
 from optax_lamb._base import leaf_options
 from optax_lamb._base.formulas import Scalar, root, square
 from optax_lamb._base.leaf_options import PerLeaf
-from optax_lamb._base.trees import Params
+from optax_lamb._base.trees import Params, Tree
 from optax_lamb._base.xla_hints import compute_once, opaque
-from optax_lamb._step.orders import run
-from optax_lamb._step.rule import Rule, Values, static
-from optax_lamb._step.stages import Leaf, Stages
-from optax_lamb._tree.paths import Tree
+from optax_lamb._step.rule import Leaf, Rule, Stages, Values, static
+from optax_lamb._step.schedules import run
 
 UNIT = 2.0**32  # Norms are given in this unit, so that no finite array has an infinite one.
 _SHRINK_BITS = 96  # Times 2**-96, no float32 is large enough for a sum of squares to overflow.

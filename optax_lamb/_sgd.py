@@ -1,25 +1,26 @@
-"""Momentum SGD."""
+"""Momentum SGD, in float32 or with the very roundings of Caffe2's float16 kernel."""
 
 import dataclasses
 
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from optax_lamb._base import checks
+from optax_lamb._base.arrays import dtype_of, round_nearest
 from optax_lamb._base.formulas import Scalar, add_decay
 from optax_lamb._base.leaf_options import PerLeaf
 from optax_lamb._base.randomness import Key
 from optax_lamb._base.trees import Params
-from optax_lamb._engine.parts import BufferPart, MasterPart
 from optax_lamb._format import MomentumSgdState
-from optax_lamb._math.array_types import dtype_of
-from optax_lamb._optimizers.fp16_sgd import Fp16MomentumRule, RoundedSteps, require_fp16
 from optax_lamb._state.options import SgdOptions, announce
-from optax_lamb._step.driver import drive
+from optax_lamb._step.driver import BufferPart, MasterPart, drive
 from optax_lamb._step.rule import Rule, Values, static
+from optax_lamb._storage import registry
 from optax_lamb._storage.buffers import WIDE, NearestBuffers
+from optax_lamb._storage.masters import MasterCodec, Move
 
 
 class MomentumRule(Rule):
@@ -139,7 +140,7 @@ def momentum_sgd(
         is_scheduled=callable(learning_rate) or callable(weight_decay),
     )
     if fp32_update:
-        codec = checks.buffer_codec("momentum_dtype", momentum_dtype, "trace") or WIDE
+        codec = registry.buffer_codec_for("momentum_dtype", momentum_dtype, "trace") or WIDE
         if master_weights is None:  # Then the trace is rounded to nearest too, as in Caffe2.
             codec = codec.without_noise()
         masters = MasterPart(master_weights, update_dtype, key, dither)
@@ -160,3 +161,66 @@ def momentum_sgd(
         options=options,
     )
     return drive(rule_at, trace, decay_mask=mask, codec_without_masters=steps)
+
+
+class Fp16MomentumRule(Rule):
+    """For `momentum_sgd(fp32_update=False)`. The arrays are float32, but hold float16 values."""
+
+    learning_rate: Scalar
+    momentum: Scalar
+    nesterov: bool = static(False)
+
+    def new_buffers(self, x: Values) -> tuple[Array]:
+        (trace,), grad = x.buffers, _to_fp16(x.grad)
+        if self.weight_decay is not None:
+            grad = _multiply_add(_to_fp16(self.weight_decay), x.weight, grad)
+        return (_multiply_add(_to_fp16(self.learning_rate), grad, self._times_momentum(trace)),)
+
+    def step(self, x: Values, ratio: Scalar) -> Array:
+        (trace,), (old_trace,) = x.buffers, x.old_buffers
+        if not self.nesterov:
+            return -trace
+        # Caffe2 writes Nesterov's step as `(1 + momentum) * trace - momentum * old_trace`.
+        ahead = _multiply_add(_to_fp16(self.momentum), trace, trace)
+        return -_to_fp16(ahead - self._times_momentum(old_trace))
+
+    def _times_momentum(self, trace: Array) -> Array:
+        return _to_fp16(_to_fp16(self.momentum) * trace)
+
+
+class RoundedSteps(MasterCodec):
+    """Turns the steps of that rule, which are float16 values already, into updates."""
+
+    def update_for(self, move: Move) -> Array:
+        # After a float32 update is added, XLA may drop the rounding of the sum. So in that case the
+        # update must lead exactly to the rounded weight, as the base class's does.
+        return move.step if move.update_dtype == move.dtype else super().update_for(move)
+
+
+def require_fp16(what: str, dtype: np.dtype) -> None:
+    if dtype != jnp.float16:
+        raise TypeError(
+            f"`fp32_update=False` works in float16, but {what} is {dtype}. Cast it to float16 or "
+            "use `fp32_update=True` for it."
+        )
+
+
+def _to_fp16(x: Scalar) -> Array:
+    return round_nearest(jnp.asarray(x), jnp.float16)
+
+
+def _multiply_add(a: Array, b: Array, c: Array) -> Array:
+    """`a * b + c` for float16 values, rounded once, as a fused multiply-add is.
+
+    The product is exact in float32, but the sum may be rounded onto a float16 tie that it did not
+    lie on, and would then be rounded a second time, the wrong way. A tie has an even last bit. So a
+    sum that is inexact and even is moved to the next float32 towards the exact value.
+    """
+    product = a * b
+    total = product + c
+    c_part = total - product
+    error = lax.stop_gradient((product - (total - c_part)) + (c - c_part))  # Knuth's two-sum.
+    fixed = lax.stop_gradient(total)
+    is_even = lax.bitcast_convert_type(fixed, jnp.uint32) & 1 == 0
+    nudge = jnp.nextafter(fixed, jnp.copysign(jnp.inf, error)) - fixed
+    return _to_fp16(jnp.where(is_even & (abs(error) > 0), total + nudge, total))

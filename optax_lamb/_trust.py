@@ -10,14 +10,11 @@ from optax_lamb._analysis.refusals import warn_of_missing_masters
 from optax_lamb._base import checks
 from optax_lamb._base.formulas import Bounds, Scalar, TrustLimits, cast_like, root, trust_ratio
 from optax_lamb._base.leaf_options import PerLeaf
-from optax_lamb._base.trees import Params
-from optax_lamb._engine.ratios import RatioPart
+from optax_lamb._base.trees import Params, Tree
 from optax_lamb._format import TrustRatioState
-from optax_lamb._step.driver import required_params, step_leaves, updates_tree
-from optax_lamb._step.rule import Rule, Values
+from optax_lamb._step.driver import RatioPart, required_params, step_leaves, updates_tree
+from optax_lamb._step.rule import Rule, Stages, Values
 from optax_lamb._step.skipping import Skip
-from optax_lamb._step.stages import Stages
-from optax_lamb._tree.paths import Tree
 
 
 class TrustRule(Rule):

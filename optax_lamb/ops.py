@@ -13,14 +13,12 @@ from jax.typing import ArrayLike
 
 from optax_lamb._adam import AdamOptions
 from optax_lamb._base import checks, formulas
-from optax_lamb._base.arrays import narrow, wide_dtype
+from optax_lamb._base.arrays import dtype_of, is_complex, is_half, is_trainable, narrow, wide_dtype
 from optax_lamb._base.formulas import Bounds, Scalar, TrustLimits, cast_like, trust_ratio
 from optax_lamb._lamb import LambRule
-from optax_lamb._math.array_types import dtype_of, is_complex, is_half, is_trainable
-from optax_lamb._optimizers.fp16_sgd import require_fp16
-from optax_lamb._sgd import momentum_rule
+from optax_lamb._sgd import momentum_rule, require_fp16
 from optax_lamb._step.rule import Values
-from optax_lamb._step.sums import plain_norm
+from optax_lamb._step.schedules import plain_norm
 
 __all__ = ["lamb_phase1", "lamb_phase2", "lamb_update", "momentum_sgd_update"]
 

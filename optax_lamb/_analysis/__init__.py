@@ -1,1 +1,1 @@
-"""`check_precision`, which traces an optimizer's step to see whether it loses steps."""
+"""All that reads traced programs or the call stack, to refuse what would give a wrong result."""

@@ -14,13 +14,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import JaxprEqn, Literal
 
 from optax_lamb._analysis.programs import Program, TracedUpdate, called_programs, facts_of_results
-from optax_lamb._math.array_types import is_traced
-from optax_lamb._tree.paths import Path
+from optax_lamb._base.arrays import is_traced
+from optax_lamb._base.trees import Path
 
 
 class Content(enum.Flag):
@@ -40,7 +38,8 @@ class Content(enum.Flag):
 _MASK = Content.ZERO | Content.ONE
 ALTERED = Content.SHIFTED | Content.CHANGED
 _FROM_UPDATE = Content.UPDATE | ALTERED
-_TAG = "optax_lamb_update"
+# The name that a master gives its update. It shows in a trace, and compiles to nothing.
+FROM_MASTER = "optax_lamb_update"
 # These operations leave each element where it is.
 _COPYING = {"broadcast_in_dim", "convert_element_type", "copy", "name", "reshape"}
 _COPYING |= {"device_put", "pvary", "reshard", "sharding_constraint", "stop_gradient"}
@@ -52,11 +51,6 @@ _PICKING = {
     "scatter": slice(0, None, 2),
     "dynamic_update_slice": slice(0, 2),
 }
-
-
-def tagged(update: Array) -> Array:
-    """Marks an update as a master's. The mark shows in a trace, and compiles to nothing."""
-    return checkpoint_name(update, _TAG)
 
 
 def of_updates(traced: TracedUpdate, of_grads: Content) -> dict[Path, Content]:
@@ -85,7 +79,7 @@ def of_updates(traced: TracedUpdate, of_grads: Content) -> dict[Path, Content]:
 
 def _of_operation(operation: JaxprEqn, inputs: list[Content]) -> Content:
     name, any_input = operation.primitive.name, _any_of(inputs)
-    if name == "name" and operation.params["name"] == _TAG:
+    if name == "name" and operation.params["name"] == FROM_MASTER:
         return Content.CHANGED if any_input & _FROM_UPDATE else Content.UPDATE
     if name in _COPYING or (name in _MOVING and not any_input & _FROM_UPDATE):
         return any_input

@@ -11,9 +11,9 @@ import optax
 
 from optax_lamb._analysis.precision import require_masters, state_and_options
 from optax_lamb._analysis.programs import RANDOM_DRAW, Slot, TracedUpdate, dependence
-from optax_lamb._math.array_types import is_key
+from optax_lamb._base.arrays import is_key
+from optax_lamb._base.trees import Path, Tree, name_of, with_paths
 from optax_lamb._state.entries import Entry, describe, describe_by_field
-from optax_lamb._tree.paths import Path, Tree, name_of, with_paths
 
 _LAYERS = "1"  # The first key in the path of each leaf of the layers, in `(shared, layers)`.
 

@@ -10,14 +10,11 @@ from optax_lamb._analysis import contents
 from optax_lamb._analysis.contents import Content
 from optax_lamb._analysis.programs import TracedUpdate, dependence
 from optax_lamb._analysis.refusals import wrap_the_chain
-from optax_lamb._base.arrays import wide_dtype
-from optax_lamb._base.trees import Params
-from optax_lamb._math.array_types import dtype_of, is_half
+from optax_lamb._base.arrays import dtype_of, is_half, wide_dtype
+from optax_lamb._base.trees import Params, Tree, name_of
 from optax_lamb._state.access import half_weights
-from optax_lamb._state.entries import Entry, describe
+from optax_lamb._state.entries import Entry, Role, describe, optax_name
 from optax_lamb._state.options import Options, listening
-from optax_lamb._state.roles import Role, optax_name
-from optax_lamb._tree.paths import Tree, name_of
 
 # These wrappers clear their 16-bit arrays every few steps, so no error builds up in them.
 _SHORT_LIVED = ("ApplyEvery", "MultiStepsState", "SAMState")

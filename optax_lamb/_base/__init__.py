@@ -1,1 +1,1 @@
-"""Single arrays: their types, shared formulas, rounding, random bits, and steering XLA."""
+"""What everything else builds on: dtypes and rounding, random bits, trees and argument checks."""

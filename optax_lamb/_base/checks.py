@@ -12,13 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_lamb._base.arrays import HALF_DTYPES
+from optax_lamb._base.arrays import HALF_DTYPES, is_traced
 from optax_lamb._base.formulas import Bounds, Scalar, TrustLimits
 from optax_lamb._base.randomness import Key
-from optax_lamb._math.array_types import is_traced
-from optax_lamb._storage.buffers import BufferCodec
-from optax_lamb._storage.masters import MasterCodec
-from optax_lamb._storage.registry import BUFFER_CODECS, MASTER_CODECS
 
 _Test = Callable[[float], bool | np.bool]
 _State = TypeVar("_State")
@@ -147,20 +143,6 @@ def dtype(
     """As `choice`, where all the choices are dtypes."""
     found = choice(name, value, choices, reason)
     return None if found is None else jnp.dtype(found)
-
-
-def master_codec(name: str, value: object) -> type[MasterCodec]:
-    """The codec that this value of `master_weights` or `storage` asks for."""
-    if not isinstance(value, str | None) or value not in MASTER_CODECS:
-        raise ValueError(f"`{name}` must be one of {tuple(MASTER_CODECS)}; got {value!r}.")
-    return MASTER_CODECS[value]
-
-
-def buffer_codec(name: str, value: object, buffer: str, reason: str = "") -> BufferCodec | None:
-    """The same for a `buffer`, which is "moments" or "trace". None if the value is None."""
-    choices = [option for option, codec in BUFFER_CODECS.items() if buffer in codec.serves]
-    found = choice(name, value, choices, reason)
-    return None if found is None else BUFFER_CODECS[found]
 
 
 def key(value: Key) -> Key:

@@ -1,14 +1,21 @@
-"""The parameters by name, and other trees lined up with them."""
+"""The parameters by name, and other trees lined up with them.
 
-from collections.abc import Callable, Iterable, Mapping
+Trees of different structure are matched by the paths of their leaves. Flax NNX keeps arrays in
+*boxes*: its Variables, and `jax.Ref`. Flax is no dependency of this package, so a Variable is
+recognised by its methods.
+"""
+
+import collections
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
-from optax_lamb._math.array_types import (
+from optax_lamb._base.arrays import (
     dtype_of,
     dtype_or_none,
     is_array,
@@ -18,16 +25,90 @@ from optax_lamb._math.array_types import (
     is_quantized,
     is_trainable,
 )
-from optax_lamb._tree import boxes
-from optax_lamb._tree.paths import (
-    Path,
-    Tree,
-    distinct_names,
-    is_absent,
-    name_of,
-    prefixes,
-    with_paths,
-)
+
+Tree = Any  # Any pytree: parameters, gradients, a mask or an optimizer's state.
+Path = tuple[str, ...]  # The keys from the root of a tree to one of its nodes.
+
+
+def is_absent(x: object) -> bool:
+    """Whether `x` stands where a leaf was left out, by the user or by `optax.masked`."""
+    return x is None or isinstance(x, optax.MaskedNode)
+
+
+def with_paths(tree: Tree, is_leaf: Callable[[Any], bool] = is_absent) -> list[tuple[Path, Any]]:
+    """Every leaf with its path, absent leaves included.
+
+    Flax wraps parameters in boxes for `init` but not always for `update`. A box is a node whose
+    only child is `.value`, so leaving that key out gives the same path both times.
+    """
+    pairs = jax.tree.leaves_with_path(tree, is_leaf=lambda x: is_absent(x) or is_leaf(x))
+    leaves_below = collections.Counter(path[:n] for path, _ in pairs for n in range(len(path)))
+
+    def keys(path: jax.tree_util.KeyPath) -> Path:
+        if path[-1:] == (jax.tree_util.GetAttrKey("value"),) and leaves_below[path[:-1]] == 1:
+            path = path[:-1]
+        return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+    return [(keys(path), unboxed(leaf)) for path, leaf in pairs]
+
+
+def prefixes(path: Path) -> list[Path]:
+    """The paths of the root and of every node on the way to `path`, and `path` itself."""
+    return [path[:depth] for depth in range(len(path) + 1)]
+
+
+def name_of(path: Path) -> str:
+    """A leaf's name in messages and in saved state. Slashes within a key are doubled."""
+    return "/".join(key.replace("/", "//") for key in path) or "<root>"
+
+
+def distinct_names(paths: Sequence[Path]) -> dict[Path, str]:
+    """A name for each path, of which no two are equal.
+
+    `name_of` spells two paths alike if a key is empty, or begins or ends with a slash. Names are
+    saved in states, so the first such path keeps its name, and the later ones get a suffix.
+    """
+    names: dict[str, Path] = {}
+    for path in sorted(paths):
+        name = name_of(path)
+        while name in names:
+            name += "'"
+        names[name] = path
+    return {path: name for name, path in names.items()}
+
+
+def is_variable(x: object) -> bool:
+    # In NNX's hijax mode a variable is itself traced, and then its abstract value has the methods.
+    return hasattr(type(x.aval if isinstance(x, jax.core.Tracer) else x), "get_metadata")
+
+
+def unboxed(leaf: Any) -> Any:
+    """The array in a box, or the leaf itself. In NNX's hijax and ref modes, boxes are leaves."""
+    if is_variable(leaf):
+        return leaf.get_value() if hasattr(leaf, "get_value") else leaf.value
+    return leaf[...] if isinstance(leaf, jax.Ref) else leaf
+
+
+def without_empty_variables(tree: Any) -> Any:
+    """`tree` with a bare None in place of each variable that holds None.
+
+    NNX, and the trainers that are built on it, expect every variable to hold an array.
+    """
+    return jax.tree.map(
+        lambda x: None if is_variable(x) and unboxed(x) is None else x, tree, is_leaf=is_variable
+    )
+
+
+def refilled(tree: Any, values: list[Any]) -> Any:
+    """`tree` with `values` as its leaves. Where a leaf was a box, the value gets a new box."""
+
+    def write(leaf: Any, value: Any) -> Any:
+        if is_variable(leaf):
+            return leaf.copy(value)
+        return jax.new_ref(value) if isinstance(leaf, jax.Ref) else value
+
+    leaves, treedef = jax.tree.flatten(tree)
+    return jax.tree.unflatten(treedef, [write(*x) for x in zip(leaves, values, strict=True)])
 
 
 @jax.tree_util.register_static
@@ -112,7 +193,7 @@ class Params:
 
     def new_field(self, values: Mapping[str, Array]) -> Tree:
         """A field of the state that is shaped like the parameters, with None for other leaves."""
-        return boxes.without_empty_variables(self.unflatten(values))
+        return without_empty_variables(self.unflatten(values))
 
     def read_field(
         self,

@@ -9,8 +9,15 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import layout
 
-from optax_lamb._base.arrays import HALF_DTYPES, pass_gradient, round_nearest, widen
-from optax_lamb._math.array_types import is_traced, on_device, sharded_like
+from optax_lamb._base.arrays import (
+    HALF_DTYPES,
+    is_traced,
+    on_device,
+    pass_gradient,
+    round_nearest,
+    sharded_like,
+    widen,
+)
 
 _Result = TypeVar("_Result")
 

@@ -7,19 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from optax_lamb._base.arrays import widen
-from optax_lamb._base.leaf_options import as_tuple, is_tracked_axis
-from optax_lamb._base.trees import Params
-from optax_lamb._layerwise import keys
-from optax_lamb._math.array_types import (
+from optax_lamb._base.arrays import (
     dtype_of,
     is_array,
     is_traced,
     is_trainable,
     varying_along,
     varying_axes,
+    widen,
 )
-from optax_lamb._tree.paths import Tree, name_of, with_paths
+from optax_lamb._base.leaf_options import as_tuple, is_tracked_axis
+from optax_lamb._base.trees import Params, Tree, name_of, with_paths
+from optax_lamb._layerwise import keys
 
 
 def check_params(params: Tree) -> None:

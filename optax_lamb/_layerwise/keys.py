@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from optax_lamb._math.array_types import is_key
-from optax_lamb._tree.paths import Tree
+from optax_lamb._base.arrays import is_key
+from optax_lamb._base.trees import Tree
 
 
 def for_micro_batch(tree: Tree, index: Array | int) -> Tree:

@@ -15,14 +15,13 @@ import optax
 from jax import Array, lax
 
 from optax_lamb._analysis.dependence import is_kept_once
-from optax_lamb._base.trees import Params
+from optax_lamb._base.arrays import is_key, is_trainable
+from optax_lamb._base.trees import Params, Tree, with_paths
 from optax_lamb._base.xla_hints import by_platform, following_sharding
 from optax_lamb._format import LayerwiseState
 from optax_lamb._layerwise import keys
-from optax_lamb._math.array_types import is_key, is_trainable
 from optax_lamb._state.entries import Entry, describe_by_field
 from optax_lamb._step.skipping import update_unless
-from optax_lamb._tree.paths import Tree, with_paths
 
 
 def one_layer(layers: Tree, index: Array | int) -> Tree:

@@ -12,13 +12,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optax_lamb._analysis.programs import dependence
-from optax_lamb._base.arrays import widen
+from optax_lamb._base.arrays import is_on_one_device, widen
 from optax_lamb._base.formulas import Scalar
+from optax_lamb._base.trees import Tree
 from optax_lamb._base.xla_hints import opaque
 from optax_lamb._layerwise import inputs, keys
 from optax_lamb._layerwise.inputs import MicroBatches
-from optax_lamb._math.array_types import is_on_one_device
-from optax_lamb._tree.paths import Tree
 
 Grads = dict[int, Array]  # By the leaf's index among the shared leaves, or among those of a layer.
 _Index = Array | int  # That of a micro-batch.

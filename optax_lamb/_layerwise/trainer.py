@@ -12,15 +12,14 @@ from jax import Array, lax
 from optax_lamb._analysis.dependence import check_optimizer
 from optax_lamb._base import checks
 from optax_lamb._base.formulas import Scalar, shrink_factor
-from optax_lamb._base.trees import Params
+from optax_lamb._base.trees import Params, Path, Tree
 from optax_lamb._base.xla_hints import opaque
 from optax_lamb._clipping import rescaled
 from optax_lamb._format import LayerwiseState
 from optax_lamb._layerwise import inputs, keys
 from optax_lamb._layerwise.optimizer import LayerOptimizer, one_layer
 from optax_lamb._layerwise.passes import Grads, Passes, layer_indices
-from optax_lamb._step.sums import plain_norm
-from optax_lamb._tree.paths import Path, Tree
+from optax_lamb._step.schedules import plain_norm
 
 
 class Report(NamedTuple):

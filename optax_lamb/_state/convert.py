@@ -1,6 +1,9 @@
 """Carrying a run over to another optimizer's state, one array at a time."""
 
+import functools
 import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,22 +13,40 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from optax_lamb._base import checks
-from optax_lamb._base.arrays import narrow, widen
-from optax_lamb._base.trees import Params
+from optax_lamb._base.arrays import (
+    dtype_of,
+    is_half,
+    is_traced,
+    is_trainable,
+    narrow,
+    on_device,
+    placed_like,
+    widen,
+)
+from optax_lamb._base.formulas import Scalar
+from optax_lamb._base.trees import Params, Path, Tree, is_variable, name_of, refilled, with_paths
 from optax_lamb._format import MasterWeightsState, MomentumSgdState, TrustRatioState
-from optax_lamb._math.array_types import dtype_of, is_half, on_device, placed_like
-from optax_lamb._state import settings
-from optax_lamb._state.access import StoredWeight, half_weights, moved_along, store_weight
-from optax_lamb._state.entries import Entry, describe, describe_moments_apart, find_parts
+from optax_lamb._state.access import (
+    StoredWeight,
+    half_weights,
+    logged_ratios,
+    moved_along,
+    store_weight,
+)
+from optax_lamb._state.entries import (
+    INJECTED,
+    Entry,
+    Role,
+    describe,
+    describe_moments_apart,
+    find_parts,
+    is_schedule,
+)
 from optax_lamb._state.matching import WRONG_TX, match
-from optax_lamb._state.options import Options, ScaleBounds, listening
-from optax_lamb._state.readers import logged_ratios
-from optax_lamb._state.recoding import recode
-from optax_lamb._state.roles import INJECTED, Role
-from optax_lamb._state.sgd_trace import adopt_optax_traces, factor_for_trace
+from optax_lamb._state.options import Options, ScaleBounds, SgdOptions, listening
+from optax_lamb._storage.buffers import BufferCodec
 from optax_lamb._storage.masters import MasterCodec
-from optax_lamb._tree import boxes
-from optax_lamb._tree.paths import Path, Tree, name_of, with_paths
+from optax_lamb._storage.registry import MOMENTS
 
 
 def convert_state(
@@ -122,25 +143,25 @@ class _Conversion:
             if at in self.pairs:
                 array = self._converted(at)
                 if entry.role is Role.SETTING:
-                    settings.warn_if_overruled(entry, array, self.arrays[at], self.new)
+                    warn_if_overruled(entry, array, self.arrays[at], self.new)
                 self.arrays[at] = array
             elif entry.role is Role.COUNT:
-                settings.warn_if_schedule_restarts(entry, options)
+                warn_if_schedule_restarts(entry, options)
 
             if entry.role is Role.COPY and entry.path in weights:
                 self._move_copy(at, weights[entry.path])
             elif (entry.kind, entry.field) == (TrustRatioState, "leaf_ids"):
                 self._carry_logged_ratios(at)
             elif isinstance(options, ScaleBounds) and entry.field == "scale":
-                self.arrays[at] = settings.loss_scale_within(options, self.arrays[at])
+                self.arrays[at] = loss_scale_within(options, self.arrays[at])
 
     def result(self, weights: dict[Path, StoredWeight]) -> tuple[Tree, Tree]:
         params = [
             weights[path].param if (path := self.tree.paths[name]) in weights else leaf
             for name, leaf in self.tree.leaves.items()
         ]
-        state = boxes.refilled(self.target, [self.arrays[at] for at in sorted(self.arrays)])
-        return boxes.refilled(self.params, params), _boxed_like(state, self.state)
+        state = refilled(self.target, [self.arrays[at] for at in sorted(self.arrays)])
+        return refilled(self.params, params), _boxed_like(state, self.state)
 
     def _init(self, floats: dict[str, Array]) -> Tree:
         """`tx.init` on the parameters, in the dtypes that they will have."""
@@ -254,9 +275,153 @@ def _leaves_with_a_chosen_storage(state: Tree) -> set[Path]:
 
 def _boxed_like(state: Tree, old: Tree) -> Tree:
     """`state` in the variables of an `nnx.Optimizer`, if the `old` one was."""
-    classes = {type(x).__name__ for x in jax.tree.leaves(old, is_leaf=boxes.is_variable)}
+    classes = {type(x).__name__ for x in jax.tree.leaves(old, is_leaf=is_variable)}
     if classes.isdisjoint({"OptArray", "OptVariable"}):
         return state
     from flax.nnx.training.optimizer import to_opt_state
 
     return to_opt_state(state)
+
+
+class _Reader(NamedTuple):
+    """How to get the values of an entry out of its array."""
+
+    codec: BufferCodec | None
+    position: int  # Among the buffers that the codec decodes from that array.
+
+
+def recode(sources: Sequence[Entry], target: Entry, factor: Scalar | None = None) -> Array:
+    """The array for `target`: the source's values times `factor`, placed as the source is.
+
+    There is one source, or `mu` and `nu` for a target that holds both. The result is a new array
+    even if nothing changes, so that either state may be donated.
+    """
+    readers = tuple(
+        _Reader(_buffer_codec(x), MOMENTS.index(x.field) if x.holds_both_moments else 0)
+        for x in sources
+    )
+    arrays, dtype = [on_device(x.value) for x in sources], target.value.dtype
+    result, overflows = _recode(arrays, factor, readers, _buffer_codec(target), dtype)
+    if not is_traced(overflows) and overflows:
+        raise ValueError(f"The state's {target} is too large for {dtype}. Keep it wider.")
+    return placed_like(result, sources[0].value)
+
+
+def _buffer_codec(entry: Entry) -> BufferCodec | None:
+    return entry.codec if isinstance(entry.codec, BufferCodec) else None
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _recode(
+    arrays: list[Array],
+    factor: Scalar | None,
+    readers: tuple[_Reader, ...],
+    codec: BufferCodec | None,
+    dtype: np.dtype,
+) -> tuple[Array, Array | None]:
+    """The new array, and whether a finite value became infinite, if `dtype` has a short range."""
+    if readers[0].codec is None and not is_trainable(arrays[0]):
+        return arrays[0], None
+    values = tuple(map(_read, readers, arrays))
+    if factor is not None:
+        values = tuple(x * factor for x in values)
+    (result,) = codec.store(values) if codec else (narrow(values[0], dtype),)
+    if jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).maxexp < 128:
+        return result, (~jnp.isfinite(result) & jnp.isfinite(values[0])).any()
+    return result, None
+
+
+def _read(reader: _Reader, array: Array) -> Array:
+    if reader.codec is None:
+        return widen(array)
+    return reader.codec.decode((array,))[reader.position].astype(jnp.float32)
+
+
+def adopt_optax_traces(
+    old: list[Entry], new: list[Entry], old_state: Tree
+) -> tuple[list[Entry], set[Path]]:
+    """Gives our class to each trace of `optax.sgd` whose leaf goes to a `momentum_sgd`.
+
+    Returns the old entries, and the places of those that have changed their class.
+    """
+    sgd_parts = {(*path, "0") for path, x in with_paths(old_state, _is_sgd) if _is_sgd(x)}
+    wanted = {entry.name for entry in new}
+
+    def is_adopted(entry: Entry) -> bool:
+        as_ours = entry._replace(kind=MomentumSgdState)
+        return entry.part in sgd_parts and as_ours.name in wanted and entry.name not in wanted
+
+    adopted = {entry.place for entry in old if is_adopted(entry)}
+    return [x._replace(kind=MomentumSgdState) if x.place in adopted else x for x in old], adopted
+
+
+def factor_for_trace(
+    trace: Entry, options: Options | None, count: Array, has_injected_options: bool
+) -> Scalar | None:
+    """What to multiply the trace of `optax.sgd` by, which leaves the rate out, to fill `trace`.
+
+    With the rate of the next step in it, both optimizers agree on that step.
+    """
+    if not isinstance(options, SgdOptions):
+        raise ValueError(
+            f"Cannot tell the learning rate for {trace}, because a wrapper has replaced the arrays "
+            "that `momentum_sgd` made. Convert to `tx` without that wrapper first."
+        )
+    if not options.lr_in_momentum:
+        return None
+    if has_injected_options:
+        raise ValueError(
+            "An injected rate cannot be put into the trace of `optax.sgd`. Give `momentum_sgd` "
+            "`lr_in_momentum=False`, which is Optax's rule."
+        )
+    return options.rate_at(count)
+
+
+def _is_sgd(state: Tree) -> bool:
+    """In `optax.sgd`, the rate follows the trace. In `optax.lars` it comes first."""
+    rates = optax.EmptyState, optax.ScaleByScheduleState
+    is_pair = type(state) is tuple and len(state) == 2
+    return is_pair and isinstance(state[0], optax.TraceState) and isinstance(state[1], rates)
+
+
+_CALLER = 4  # The `stacklevel` of the code that called `convert_state`.
+
+
+def warn_if_overruled(setting: Entry, kept: Array, wanted: Array, entries: list[Entry]) -> None:
+    """A setting in the old state goes on, and hides the value that the new optimizer was given."""
+    # `optax.inject_hyperparams` works out a scheduled setting anew on each step.
+    schedule = (*setting.part, "hyperparams_states", *setting.path)
+    is_scheduled = any(other.place[: len(schedule)] == schedule for other in entries)
+    if is_scheduled or is_traced(kept) or np.array_equal(kept, wanted):
+        return
+    name = setting.path[-1] if setting.path else setting.field
+    warnings.warn(
+        f"The state keeps `{name}` at {np.asarray(kept)!s}, though `tx` was given "
+        f"{np.asarray(wanted)!s}. To change it, use `optax.tree.set(state, {name}=...)`.",
+        stacklevel=_CALLER,
+    )
+
+
+def warn_if_schedule_restarts(count: Entry, options: Options | None) -> None:
+    """For a count that the old state cannot fill."""
+    is_scheduled_sgd = isinstance(options, SgdOptions) and options.is_scheduled
+    if is_scheduled_sgd or is_schedule(count.kind):
+        warnings.warn(
+            f"The old state does not count its steps, so {count} starts its schedule at 0. "
+            "To go on from step n, give `tx` the schedule `lambda t: schedule(t + n)`.",
+            stacklevel=_CALLER,
+        )
+
+
+def loss_scale_within(bounds: ScaleBounds, scale: Array) -> Array:
+    """The nearest scale that the new optimizer allows, with a warning if that is another."""
+    if any(map(is_traced, bounds)):  # They are injected, so the old state's bounds go on too.
+        return scale
+    bounded = placed_like(jnp.clip(on_device(scale), *bounds).astype(scale.dtype), scale)
+    if not is_traced(bounded) and float(bounded) != float(scale):
+        warnings.warn(
+            f"The loss scale moves from {float(scale):g} to {float(bounded):g}, the nearest that "
+            "`tx` allows.",
+            stacklevel=_CALLER,
+        )
+    return bounded

@@ -11,11 +11,10 @@ import numpy as np
 import optax
 from jax import Array
 
+from optax_lamb._base.arrays import dtype_or_none, is_complex, is_traced, is_trainable
+from optax_lamb._base.trees import Path
 from optax_lamb._format import MomentumSgdState, TrustRatioState
-from optax_lamb._math.array_types import dtype_or_none, is_complex, is_traced, is_trainable
-from optax_lamb._state.entries import Entry
-from optax_lamb._state.roles import Role, can_join_late, is_optax
-from optax_lamb._tree.paths import Path
+from optax_lamb._state.entries import Entry, Role, can_join_late, is_optax
 
 WRONG_TX = "Give `tx` the same parts and leaves as the old optimizer, or start afresh with `init`."
 Pairs = dict[int, int]  # For the index of a new entry, the index of the old one that fills it.

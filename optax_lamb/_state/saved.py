@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optax_lamb._base.trees import Path, Tree, is_absent, name_of, with_paths
 from optax_lamb._storage import registry
 from optax_lamb._storage.registry import buffer_codec_of, buffer_fields
-from optax_lamb._tree.paths import Path, Tree, is_absent, name_of, with_paths
 
 _Leaves = dict[Path, Any]  # Arrays, their metadata, or whatever else was saved.
 

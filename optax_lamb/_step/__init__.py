@@ -1,6 +1,6 @@
-"""Takes leaves through one step of a `Rule`.
+"""Turns an optimizer's formula into an Optax transform.
 
-`stages.py` puts the codecs around the rule's methods. An *order of work* then calls those stages on
-each leaf. The plain one, in `orders.py`, is the specification. `cpu.py` and `accelerator.py`
-compute the same, up to the rounding of float32 sums, in an order that compiles to a faster program.
+`rule.py` defines the formula's methods, and puts the codecs around them. `schedules.py` takes the
+leaves through those stages, in the order that suits each platform. `driver.py` reads the state
+before that, and writes it afterwards.
 """

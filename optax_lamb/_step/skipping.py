@@ -8,10 +8,9 @@ import jax
 import optax
 from jax import Array
 
-from optax_lamb._base.arrays import narrow
-from optax_lamb._math.array_types import is_half, is_trainable, sharded_like
+from optax_lamb._base.arrays import is_half, is_trainable, narrow, sharded_like
+from optax_lamb._base.trees import Tree
 from optax_lamb._storage.masters import NO_STEP, old_if_skipped
-from optax_lamb._tree.paths import Tree
 
 
 def update_unless(

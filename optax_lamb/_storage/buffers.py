@@ -11,11 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optax_lamb._base.arrays import HALF_DTYPES, narrow, round_with_noise, wide_dtype
+from optax_lamb._base.arrays import (
+    HALF_DTYPES,
+    dtype_of,
+    is_complex,
+    narrow,
+    round_with_noise,
+    wide_dtype,
+)
 from optax_lamb._base.formulas import Scalar
 from optax_lamb._base.randomness import Dice
 from optax_lamb._base.xla_hints import cast_buffer
-from optax_lamb._math.array_types import dtype_of, is_complex
 
 Arrays = tuple[Array, ...]
 USE_BFLOAT16 = "Use `moment_dtype=jnp.bfloat16`, which takes 2 bytes more."

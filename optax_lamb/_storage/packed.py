@@ -23,12 +23,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from optax_lamb._base.arrays import NEAREST, Noise, narrow, with_sign
+from optax_lamb._base.arrays import NEAREST, Noise, is_traced, narrow, with_sign
 from optax_lamb._base.formulas import Scalar
 from optax_lamb._base.randomness import Dice
 from optax_lamb._base.xla_hints import by_platform
-from optax_lamb._format import Packed2AdamState
-from optax_lamb._math.array_types import is_traced
+from optax_lamb._format import Packed2AdamState, PackedAdamState
 from optax_lamb._storage.buffers import USE_BFLOAT16, Arrays, BufferCodec
 
 
@@ -84,7 +83,7 @@ class Packed2Moments(BufferCodec):
 
     def decode(self, stored: Arrays, for_norm: bool = False) -> Arrays:
         word = stored[0].astype(jnp.int32)  # Its sign moves up to where a float32 has one.
-        ratio_code, scale = ratio_code_and_scale(word)
+        ratio_code, scale = _ratio_code_and_scale(word)
         ratio = _RATIO.value_of(ratio_code) - _RATIO.least
         if for_norm:
             # LAMB's step has a fixed norm. If nearly all ratios had rounded to zero, the last few
@@ -177,7 +176,7 @@ def _pack(mu: Array, ratio: Array, scale: Array, ratio_noise: Noise, scale_noise
     return upper.astype(jnp.int16) | scale_code.astype(jnp.int16)
 
 
-def ratio_code_and_scale(word: Array) -> tuple[Array, Array]:
+def _ratio_code_and_scale(word: Array) -> tuple[Array, Array]:
     """Reads them from a word that has been widened to an int32."""
     bits = word.view(jnp.uint32)
     scale = _SCALE.value_of(bits & (2**_SCALE_BITS - 1))
@@ -193,3 +192,25 @@ def _without_derivative(x: Array) -> Array:
 @_without_derivative.defjvp
 def _refuse_derivative(*_: object) -> NoReturn:
     raise TypeError(f"Packed moments are integers, and have no derivative. {USE_BFLOAT16}")
+
+
+class SavedPackedMoments(BufferCodec):
+    """Only opens earlier releases' states, whose ratio has 3 bits of exponent and 3 of mantissa."""
+
+    option = "packed"
+    stored_dtype = np.dtype(np.uint16)
+    state_class = PackedAdamState
+    serves = ("moments",)
+
+    def decode(self, stored: Arrays, for_norm: bool = False) -> Arrays:
+        word = stored[0].view(jnp.int16).astype(jnp.int32)
+        code, scale = _ratio_code_and_scale(word)
+        ratio = jnp.where(code < 8, code / np.float32(128), SmallFloat(2.0**-5, 3).value_of(code))
+        return with_sign(ratio * scale, word), scale * scale
+
+    def store(self, values: Arrays) -> Arrays:
+        raise ValueError(
+            '`moment_dtype="packed"` only opens saved states. Restore the run into this '
+            "optimizer's `init`, and go on with `params, state = optax_lamb.convert_state(state, "
+            'params, tx)`, where `tx` has `moment_dtype="packed2"`.'
+        )

@@ -9,13 +9,17 @@ from typing import NamedTuple
 import numpy as np
 import optax
 
+from optax_lamb._base import checks
 from optax_lamb._format import MomentumSgdState
 from optax_lamb._storage.buffers import Bfloat16Buffers, BufferCodec, Float16Buffers, Float32Buffers
-from optax_lamb._storage.masters import MasterCodec, StochasticWeights
-from optax_lamb._storage.packed import Packed2Moments
-from optax_lamb._store.float_residual import FloatResidual
-from optax_lamb._store.integer_residuals import ByteResidual, SplitResidual
-from optax_lamb._store.released import SavedPackedMoments
+from optax_lamb._storage.masters import (
+    ByteResidual,
+    FloatResidual,
+    MasterCodec,
+    SplitResidual,
+    StochasticWeights,
+)
+from optax_lamb._storage.packed import Packed2Moments, SavedPackedMoments
 
 # By the value of `master_weights` or `storage`.
 MASTER_CODECS: dict[str | None, type[MasterCodec]] = {
@@ -28,6 +32,20 @@ BUFFER_CODECS: dict[str, BufferCodec] = {
     for x in (Bfloat16Buffers, Float16Buffers, Float32Buffers, SavedPackedMoments, Packed2Moments)
 }
 MOMENTS = ("mu", "nu")  # In the order in which a codec decodes them.
+
+
+def master_codec_for(name: str, value: object) -> type[MasterCodec]:
+    """The codec that this value of `master_weights` or `storage` asks for."""
+    if not isinstance(value, str | None) or value not in MASTER_CODECS:
+        raise ValueError(f"`{name}` must be one of {tuple(MASTER_CODECS)}; got {value!r}.")
+    return MASTER_CODECS[value]
+
+
+def buffer_codec_for(name: str, value: object, buffer: str, reason: str = "") -> BufferCodec | None:
+    """The same for a `buffer`, which is "moments" or "trace". None if the value is None."""
+    choices = [option for option, codec in BUFFER_CODECS.items() if buffer in codec.serves]
+    found = checks.choice(name, value, choices, reason)
+    return None if found is None else BUFFER_CODECS[found]
 
 
 class BufferField(NamedTuple):

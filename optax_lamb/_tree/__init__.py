@@ -1,1 +1,0 @@
-"""Parameters as named leaves, and the options that have a value for each leaf."""

@@ -1,1 +1,0 @@
-"""Transforms that serve any optimizer: master weights, loss scaling and clipping."""
