@@ -7,13 +7,13 @@ from jax.typing import DTypeLike
 
 from optax_lamb._analysis.refusals import warn_of_missing_masters, wrap_the_chain
 from optax_lamb._base import checks
-from optax_lamb._base.arrays import is_complex, is_half
+from optax_lamb._base.arrays import is_16bit, is_complex
 from optax_lamb._base.formulas import Scalar, add_decay, square
 from optax_lamb._base.leaf_options import PerLeaf
 from optax_lamb._base.randomness import Key
 from optax_lamb._base.trees import Params, Tree
 from optax_lamb._state.options import MasterOptions
-from optax_lamb._step.driver import BufferPart, MasterPart, drive
+from optax_lamb._step.driver import BufferManager, MasterManager, drive
 from optax_lamb._step.rule import Record, Rule, Values
 from optax_lamb._storage import registry
 from optax_lamb._storage.buffers import USE_BFLOAT16, WIDE, NearestFirstBuffer
@@ -44,7 +44,7 @@ class Adam(Record):
 
 class AdamRule(Rule):
     adam: Adam
-    nesterov_b1: Scalar | None  # The share of `mu` in Nesterov's step, or None for the usual step.
+    nesterov_b1: Scalar | None  # The share of `mu` in Nesterov's step, or None for Adam's own.
 
     def new_buffers(self, x: Values) -> tuple[Array, Array]:
         mu, nu = x.buffers
@@ -95,15 +95,15 @@ class AdamOptions:
 
     def moments(
         self, moment_dtype: DTypeLike | None, key: Key, mu_dtype: DTypeLike | None = None
-    ) -> BufferPart:
-        """The part that stores the moments. If both dtypes are given, `moment_dtype` holds."""
+    ) -> BufferManager:
+        """The manager that stores the moments. If both dtypes are given, `moment_dtype` holds."""
         reason = " In float16 the second moment underflows."
         mu_dtype = checks.dtype("mu_dtype", mu_dtype)
         codec = registry.buffer_codec_for("moment_dtype", moment_dtype, "moments", reason)
         codec = codec or (WIDE if mu_dtype is None else NearestFirstBuffer(mu_dtype))
         codec.check_betas(self.b1, self.b2, self._grad_averaging)
         if codec.state_class is None:
-            return BufferPart(optax.ScaleByAdamState, codec, checks.key(key))
+            return BufferManager(optax.ScaleByAdamState, codec, checks.key(key))
 
         def refuse_complex(name: str, param: Array) -> None:
             if is_complex(param):
@@ -111,17 +111,17 @@ class AdamOptions:
                     f"Leaf '{name}' is complex, and has no {codec.option} moments. {USE_BFLOAT16}"
                 )
 
-        return BufferPart(codec.state_class, codec, checks.key(key), refuse_complex)
+        return BufferManager(codec.state_class, codec, checks.key(key), refuse_complex)
 
 
-def without_a_rate(
+def without_learning_rate(
     tx: optax.GradientTransformationExtraArgs, options: MasterOptions
 ) -> optax.GradientTransformationExtraArgs:
-    """Makes an optimizer with `learning_rate=None` refuse half-precision leaves."""
+    """Makes an optimizer with `learning_rate=None` refuse 16-bit leaves."""
 
     def checked(params: Tree) -> Tree:
         for name, param in Params(params).floats.items():
-            if is_half(param):
+            if is_16bit(param):
                 raise ValueError(
                     f"With `learning_rate=None`, a later transform scales the steps, and those of "
                     f"leaf '{name}' would never reach its master. " + wrap_the_chain([options])
@@ -156,7 +156,7 @@ def scale_by_adam(
     The arguments are those of `adamw` and `lamb`. The state is an `optax.ScaleByAdamState`, or with
     packed moments a `Packed2AdamState`. A leaf with no gradient, or that is not floating point,
     gets the direction None, which `with_master_weights` turns into no change. It keeps no masters,
-    so `init` warns if it is given half-precision parameters.
+    so `init` warns if it is given 16-bit parameters.
 
     >>> tx = optax_lamb.scale_by_adam()
     >>> grad = jnp.array([300], jnp.float16)
@@ -242,17 +242,19 @@ def adamw(
     >>> sum(x.nbytes for x in jax.tree.leaves(state)) // 1000
     3
     """
-    rate_or_sign = -1.0 if learning_rate is None else learning_rate  # -1 cancels the rule's minus.
-    checks.rate_and_decay(rate_or_sign, weight_decay)
+    learning_rate_or_sign = (
+        -1.0 if learning_rate is None else learning_rate
+    )  # -1 cancels the rule's minus.
+    checks.rate_and_decay(learning_rate_or_sign, weight_decay)
     checks.boolean("nesterov", nesterov)
     options = AdamOptions(b1, b2, eps, eps_root)
 
     def rule_at(count: Array) -> AdamWRule:
-        rate, decay = checks.rate_and_decay_at(count, rate_or_sign, weight_decay)
+        rate, decay = checks.rate_and_decay_at(count, learning_rate_or_sign, weight_decay)
         nesterov_b1 = options.nesterov_b1_at(count) if nesterov else None
         return AdamWRule(options.at(count), nesterov_b1, rate, weight_decay=decay)
 
     moments = options.moments(moment_dtype, key, mu_dtype)
-    masters = MasterPart(master_weights, update_dtype, key, dither)
+    masters = MasterManager(master_weights, update_dtype, key, dither)
     tx = drive(rule_at, moments, masters, decay_mask=mask)
-    return without_a_rate(tx, masters.options) if learning_rate is None else tx
+    return without_learning_rate(tx, masters.options) if learning_rate is None else tx

@@ -18,13 +18,13 @@ class MasterWeightsState(NamedTuple):
     Attributes:
         residual: Shaped like the parameters. float32: `master - param`. int16 (`"split"`): the
             same in float32 steps, positive away from zero. int8 (`"split8"`): the same in 256ths of
-            the gap between 16-bit values. None: the leaf has no master.
+            the ULP between 16-bit values. None: the leaf has no master.
         rounding_step: int32. The number of steps taken, which seeds stochastic rounding.
         inner_state: The state of the inner optimizer.
 
-    >>> params = {"half": jnp.ones(2, jnp.bfloat16), "full": jnp.ones(2)}
+    >>> params = {"bf16": jnp.ones(2, jnp.bfloat16), "fp32": jnp.ones(2)}
     >>> optax_lamb.lamb(1e-3).init(params).residual
-    {'full': None, 'half': Array([0., 0.], dtype=float32)}
+    {'bf16': Array([0., 0.], dtype=float32), 'fp32': None}
     """
 
     residual: Tree
@@ -97,7 +97,7 @@ class LossScaleState(NamedTuple):
 
 
 class LayerwiseState(NamedTuple):
-    """The state of `layerwise`: two states of its optimizer, each for one half of the parameters.
+    """The state of `layerwise`: two states of its optimizer, for the shared leaves and the layers.
 
     Attributes:
         shared_state: For the shared leaves, with an `optax.MaskedNode` for each of the others.

@@ -6,12 +6,12 @@ import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-from optax_lamb._adam import Adam, AdamOptions, without_a_rate
+from optax_lamb._adam import Adam, AdamOptions, without_learning_rate
 from optax_lamb._base import checks, formulas
 from optax_lamb._base.formulas import Bounds, Scalar, TrustLimits, add_decay, trust_ratio
 from optax_lamb._base.leaf_options import PerLeaf
 from optax_lamb._base.randomness import Key
-from optax_lamb._step.driver import MasterPart, RatioPart, drive
+from optax_lamb._step.driver import MasterManager, RatioManager, drive
 from optax_lamb._step.rule import Rule, Values
 
 
@@ -93,13 +93,13 @@ def lamb(
         w = w - learning_rate * ratio * u
 
     The first three lines are Adam's. For a bfloat16 or float16 leaf, `w` is its float32 master. By
-    default the state takes 12 bytes per half-precision parameter and 8 per float32 one. Masks,
+    default the state takes 12 bytes per 16-bit parameter and 8 per float32 one. Masks,
     `layer_axes` and `axis_name` are trees like the parameters, prefixes of them, or functions that
     return either.
 
     Args:
         learning_rate: A number or a schedule. None, as in Optax, returns `ratio * u` for a later
-            transform to scale; on half-precision leaves, that chain must be inside
+            transform to scale; on 16-bit leaves, that chain must be inside
             `with_master_weights`.
         b1: The decay of `mu`, in [0, 1).
         b2: The decay of `nu`, in [0, 1).
@@ -116,7 +116,7 @@ def lamb(
         weight_norm_bounds: `(lower, upper)` for `norm(w)`, applied before the test for 0.
         ratio_bounds: `(lower, upper)` for the ratio, applied if neither norm is 0.
         layer_axes: The axes of a leaf (an int, a tuple or None) that index separate layers, as in
-            scanned stacks and expert weights. Each layer gets its own ratio.
+            scanned layers and expert weights. Each layer gets its own ratio.
         axis_name: The axes of `shard_map` or `pmap` (a name or a tuple) over which leaves are
             split. `shard_map` knows which leaves are split: they need this option, or `()` to keep
             the shards apart, and the others count once. `pmap` and `check_vma=False` do not know:
@@ -141,20 +141,24 @@ def lamb(
     checks.boolean("decoupled_decay", decoupled_decay)
     checks.boolean("always_adapt", always_adapt)
     if learning_rate is None and decoupled_decay:
-        raise ValueError("`decoupled_decay` shrinks by the rate, so it needs a `learning_rate`.")
-    rate_or_sign = -1.0 if learning_rate is None else learning_rate  # -1 cancels the rule's minus.
-    checks.rate_and_decay(rate_or_sign, weight_decay)
+        raise ValueError(
+            "`decoupled_decay` shrinks by the learning rate, so it needs a `learning_rate`."
+        )
+    learning_rate_or_sign = (
+        -1.0 if learning_rate is None else learning_rate
+    )  # -1 cancels the rule's minus.
+    checks.rate_and_decay(learning_rate_or_sign, weight_decay)
     adam = AdamOptions(b1, b2, eps, eps_root, bias_correction, grad_averaging)
     bounds = checks.trust_limits(weight_norm_bounds, ratio_bounds)
     rule_class = DecoupledLambRule if decoupled_decay else LambRule
 
     def rule_at(count: Array) -> LambRule:
-        rate, decay = checks.rate_and_decay_at(count, rate_or_sign, weight_decay)
+        rate, decay = checks.rate_and_decay_at(count, learning_rate_or_sign, weight_decay)
         limits = bounds if always_adapt else bounds.only_while_decaying(decay)
         return rule_class(adam.at(count), rate, limits, weight_decay=decay)
 
-    masters = MasterPart(master_weights, update_dtype, key, dither)
-    ratios = RatioPart(layer_axes, axis_name, trust_mask, "trust_mask", always_adapt)
+    masters = MasterManager(master_weights, update_dtype, key, dither)
+    ratios = RatioManager(layer_axes, axis_name, trust_mask, "trust_mask", always_adapt)
     moments = adam.moments(moment_dtype, key)
     tx = drive(rule_at, moments, masters, ratios, decay_mask=mask)
-    return without_a_rate(tx, masters.options) if learning_rate is None else tx
+    return without_learning_rate(tx, masters.options) if learning_rate is None else tx

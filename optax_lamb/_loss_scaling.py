@@ -44,7 +44,7 @@ def with_loss_scaling(
     would keep a bad gradient for good, it is refused.
 
     Args:
-        inner: The optimizer. It sees float32 gradients, so an Optax optimizer on half-precision
+        inner: The optimizer. It sees float32 gradients, so an Optax optimizer on 16-bit
             parameters belongs inside `with_master_weights`, and `init` warns if it is not.
         initial_scale: The first scale, within the two bounds.
         growth_interval: A positive integer, or None for a scale that neither grows nor shrinks.
@@ -54,9 +54,9 @@ def with_loss_scaling(
         max_scale: The greatest scale.
         axis_name: The axes of `shard_map` or `pmap` whose shards must agree on skipping, as in
             `lamb`.
-        hysteresis: A positive integer. Above 1, a lone bad batch leaves the scale as it is. A
-            skipped step then lowers it only if it is at least the hysteresis-th in a row, or at
-            least that in the run and under `growth_interval` finite steps after another.
+        hysteresis: A positive integer. Above 1, a lone bad batch leaves the scale as it is. The
+            scale then falls after this many skipped steps in a row. Once the run has skipped this
+            many in all, it also falls if a skip comes within `growth_interval` steps of the last.
 
     >>> tx = optax_lamb.with_loss_scaling(optax_lamb.momentum_sgd(0.25))
     >>> params = jnp.ones(1, jnp.float16)
@@ -139,7 +139,7 @@ def _check_scales(**ascending: Scalar) -> None:
     for name, value in ascending.items():
         wanted = "from 2**-126 to 2**126"  # So that its inverse is a normal float32 too.
         checks.hyperparameter(
-            name, value, wanted, lambda x: 2**-126 <= x <= 2**126, refuse_half=True
+            name, value, wanted, lambda x: 2**-126 <= x <= 2**126, refuse_16bit=True
         )
     values = list(ascending.values())
     if not any(map(is_traced, values)) and values != sorted(values):

@@ -10,7 +10,7 @@ import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-from optax_lamb._base.arrays import dtype_of, is_half, on_device, wide_dtype, widen
+from optax_lamb._base.arrays import dtype_of, is_16bit, on_device, wide_dtype, widen
 from optax_lamb._base.formulas import Scalar
 from optax_lamb._base.leaf_options import showing_dtypes
 from optax_lamb._base.randomness import Key
@@ -18,7 +18,7 @@ from optax_lamb._base.trees import Params, Tree, is_absent
 from optax_lamb._format import MasterWeightsState
 from optax_lamb._narrow_moments import NarrowMoments
 from optax_lamb._state.options import MasterOptions, Options, listening
-from optax_lamb._step.driver import MasterPart, required_params, step_leaves, updates_tree
+from optax_lamb._step.driver import MasterManager, required_params, step_leaves, updates_tree
 from optax_lamb._step.rule import Rule, Stages, Values
 from optax_lamb._step.skipping import Skip
 from optax_lamb._storage.masters import decode_master
@@ -55,17 +55,17 @@ def with_master_weights(
 
     Args:
         inner: The optimizer. It sees the masters and widened gradients.
-        storage: `"float32"` keeps the residual in 4 bytes per half-precision parameter,
+        storage: `"float32"` keeps the residual in 4 bytes per 16-bit parameter,
             `"split"` in 2, and `"split8"` in 1, rounded without bias. `"stochastic"` keeps none and
             rounds each new weight without bias. None keeps none and rounds to nearest, which loses
             small steps.
-        update_dtype: The dtype of the updates of half-precision leaves: by default their own,
+        update_dtype: The dtype of the updates of 16-bit leaves: by default their own,
             or float32, with which a parameter always lands on its rounded master.
         key: An integer or a PRNG key that seeds stochastic rounding.
         dither: True makes the parameters follow even a small move of their masters, on average:
             each position moves on to the next 16-bit value at a threshold of its own. With
             `"float32"` the masters stay exact; with `"split"` and `"split8"` they start up to half
-            a gap from the parameters. False rounds to nearest, so a pretrained model lags behind
+            a ULP from the parameters. False rounds to nearest, so a pretrained model lags behind
             its masters in a short or slow run. It has no effect without a residual.
         moment_dtype: bfloat16 keeps the inner optimizer's moments in 2 bytes each, rounded without
             bias, for leaves of any dtype. `inner` sees them in float32.
@@ -79,7 +79,7 @@ def with_master_weights(
     >>> float(params[0]), float(optax_lamb.master_params(state, params)[0])
     (1.0, 0.999755859375)
     """
-    masters = MasterPart(storage, update_dtype, key, dither, argument="storage")
+    masters = MasterManager(storage, update_dtype, key, dither, argument="storage")
     narrow_moments = NarrowMoments(moment_dtype, moments, key)
     usual = allow_missing_gradients(optax.with_extra_args_support(inner))
     lookahead = allow_missing_gradients(_on_fast_gradients(optax.with_extra_args_support(inner)))
@@ -90,7 +90,7 @@ def with_master_weights(
         weights = tree.unflatten(_first_masters(masters, tree, residuals))
         with showing_dtypes(tree), listening() as heard:
             inner_state = inner.init(weights)
-        if any(map(is_half, tree.floats.values())):
+        if any(map(is_16bit, tree.floats.values())):
             _warn_of_overridden_options(masters.options, [options for _, options in heard])
         return masters.init(tree, narrow_moments.store(inner_state, params), residuals)
 
@@ -99,7 +99,7 @@ def with_master_weights(
     ) -> tuple[Tree, Tree]:
         tx = usual
         if isinstance(params, optax.LookaheadParams) and not isinstance(updates, type(params)):
-            # `optax.lookahead` has gradients for one half of its parameters, and updates for both.
+            # `optax.lookahead` has gradients for its fast parameters, and updates for both sets.
             tx, updates = lookahead, optax.LookaheadParams(updates, updates)
         tree, skip = required_params(params, updates), Skip.offered_to(state)
         grads = tree.gradients(updates)
@@ -110,7 +110,7 @@ def with_master_weights(
         weights = tree.floats | {
             name: decode_master(masters.codec, param, residuals.get(name))
             for name, param in tree.floats.items()
-            if is_half(param)
+            if is_16bit(param)
         }
         with showing_dtypes(tree):
             arguments = tree.unflatten(grads), inner_state, tree.unflatten(weights)
@@ -128,7 +128,7 @@ def with_master_weights(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _first_masters(masters: MasterPart, tree: Params, residuals: dict[str, Array]) -> Tree:
+def _first_masters(masters: MasterManager, tree: Params, residuals: dict[str, Array]) -> Tree:
     """The full-precision weights for the inner optimizer's `init`, or their shapes.
 
     They include any dither, which an optimizer that keeps the first weights would take for a move.
@@ -137,7 +137,7 @@ def _first_masters(masters: MasterPart, tree: Params, residuals: dict[str, Array
     def master(name: str, param: Array) -> Array | jax.ShapeDtypeStruct:
         if isinstance(param, jax.ShapeDtypeStruct):
             return param.update(dtype=wide_dtype(param.dtype))
-        if not is_half(param):
+        if not is_16bit(param):
             return param
         if name in residuals and masters.codec.dithers_at_start:
             return decode_master(masters.codec, on_device(param), residuals[name])
@@ -164,7 +164,7 @@ def _warn_of_overridden_options(own: MasterOptions, inner_options: list[Options]
 def _on_fast_gradients(
     inner: optax.GradientTransformationExtraArgs,
 ) -> optax.GradientTransformationExtraArgs:
-    """`inner`, taking gradients for both halves of `optax.LookaheadParams` and using one."""
+    """`inner`, taking gradients for both fields of `optax.LookaheadParams` and using one."""
 
     def update(
         updates: Tree, state: Tree, params: Tree = None, **extra: object

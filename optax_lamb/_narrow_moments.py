@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from optax_lamb._base.arrays import dtype_or_none, is_complex, is_half, is_trainable, sharded_like
-from optax_lamb._base.randomness import Dice, Key, salt
+from optax_lamb._base.arrays import dtype_or_none, is_16bit, is_complex, is_trainable, sharded_like
+from optax_lamb._base.randomness import Key, NoiseSource, salt
 from optax_lamb._base.trees import Tree, is_absent, name_of, refilled, with_paths
 from optax_lamb._base.xla_hints import in_row_major, not_before, salted
 from optax_lamb._state.entries import Entry, Role, describe_by_field, optax_name
@@ -50,7 +50,7 @@ class NarrowMoments:
         def decoded(entry: Entry) -> Array:
             if dtype_or_none(entry.value) == codec.stored_dtype:
                 return codec.decode((entry.value,))[0].astype(jnp.float32)
-            if _is_float32(entry) or is_half(entry.value):
+            if _is_float32(entry) or is_16bit(entry.value):
                 raise ValueError(
                     f"The state's {entry} is {entry.value.dtype}, but this optimizer keeps "
                     f"{codec.stored_dtype}. Use the options that the state was made with; "
@@ -66,7 +66,7 @@ class NarrowMoments:
         """The inner optimizer's results, with the state narrow wherever `old_state` was."""
         if not (codec := self._codec):
             return steps, state
-        dice = Dice.for_step(self._key, count, codec.steps_per_seed)
+        noise_source = NoiseSource.for_step(self._key, count, codec.steps_per_seed)
         old_entries = describe_by_field(old_state, params)
         old_arrays = {x.place: x.value for x in old_entries}
         # Muon computes the steps of tall matrices transposed.
@@ -86,9 +86,9 @@ class NarrowMoments:
             # first of them wrote the new one, XLA would have to copy the old one for the others.
             if isinstance(step, Array) and jax.typeof(step) == jax.typeof(value):
                 value = not_before(value, step)
-            own_salt = salt(name_of(entry.path), name_of((*entry.part, entry.field)))
-            own_dice = dice._replace(seed=salted(dice.seed, own_salt))
-            return sharded_like(_encode(codec, value, own_dice), old)
+            own_salt = salt(name_of(entry.path), name_of((*entry.substate, entry.field)))
+            own_source = noise_source._replace(seed=salted(noise_source.seed, own_salt))
+            return sharded_like(_encode(codec, value, own_source), old)
 
         return refilled(steps, [*step_by_path.values()]), self._map(encoded, state, params)
 
@@ -151,7 +151,7 @@ def _is_float32(entry: Entry) -> bool:
 
 
 def _refuse_if_unfit(entry: Entry) -> None:
-    if is_half(entry.value):
+    if is_16bit(entry.value):
         raise ValueError(
             f"The inner optimizer narrows {entry} itself, and so does `moment_dtype`. Leave out "
             "its option, such as `mu_dtype`."
@@ -164,5 +164,5 @@ def _refuse_if_unfit(entry: Entry) -> None:
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)  # Traced once for each type of leaf.
-def _encode(codec: BufferCodec, value: Array, dice: Dice) -> Array:
-    return codec.encode((value,), [dice])[0]
+def _encode(codec: BufferCodec, value: Array, noise_source: NoiseSource) -> Array:
+    return codec.encode((value,), [noise_source])[0]

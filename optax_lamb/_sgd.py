@@ -16,7 +16,7 @@ from optax_lamb._base.randomness import Key
 from optax_lamb._base.trees import Params
 from optax_lamb._format import MomentumSgdState
 from optax_lamb._state.options import SgdOptions, announce
-from optax_lamb._step.driver import BufferPart, MasterPart, drive
+from optax_lamb._step.driver import BufferManager, MasterManager, drive
 from optax_lamb._step.rule import Rule, Values, static
 from optax_lamb._storage import registry
 from optax_lamb._storage.buffers import WIDE, NearestBuffers
@@ -43,7 +43,7 @@ class MomentumRule(Rule):
 
 
 class RateLastMomentumRule(MomentumRule):
-    """For `lr_in_momentum=False`: the rate multiplies the step, and not the push."""
+    """For `lr_in_momentum=False`: the learning rate multiplies the step, and not the push."""
 
     def push(self, x: Values) -> Array:
         return add_decay(x.grad, self.weight_decay, x.weight)
@@ -55,7 +55,7 @@ class RateLastMomentumRule(MomentumRule):
 def momentum_rule(
     momentum: Scalar, nesterov: bool, lr_in_momentum: bool, fp32_update: bool
 ) -> Rule:
-    """The rule for these options, once they are checked. The caller fills in the rate and decay."""
+    """Checks these options and returns their rule, with no learning rate or decay filled in yet."""
     checks.beta("momentum", momentum := checks.as_scalar(momentum))
     nesterov = checks.boolean("nesterov", nesterov)
     checks.boolean("lr_in_momentum", lr_in_momentum)
@@ -68,7 +68,7 @@ def momentum_rule(
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _TracePart(BufferPart):
+class _TraceManager(BufferManager):
     options: SgdOptions
 
     def init(self, tree: Params) -> MomentumSgdState:
@@ -99,7 +99,7 @@ def momentum_sgd(
         w = w - trace, or with `nesterov`, w - (momentum * trace + push)
 
     For a bfloat16 or float16 leaf, `w` is its float32 master. By default the state takes 8 bytes
-    per half-precision parameter and 4 per float32 one.
+    per 16-bit parameter and 4 per float32 one.
 
     Args:
         learning_rate: A number or a schedule.
@@ -107,8 +107,8 @@ def momentum_sgd(
         nesterov: Whether to use Nesterov's step.
         weight_decay: A number or a schedule.
         mask: False where a leaf is not decayed: a tree, a prefix or a function of the parameters.
-        lr_in_momentum: False multiplies the last line's step by the rate, and not `push`, as
-            PyTorch and Optax do. The two differ only while the rate changes.
+        lr_in_momentum: False multiplies the last line's step by the learning rate, and not `push`,
+            as PyTorch and Optax do. The two differ only while the learning rate changes.
         fp32_update: False rounds every operation to float16, as Caffe2's kernel does by default.
             It needs float16 leaves and `master_weights=None`, and keeps a float16 trace.
         master_weights: The `storage` of `with_master_weights`.
@@ -135,7 +135,9 @@ def momentum_sgd(
         return rule.replace(learning_rate=rate, weight_decay=decay)
 
     options = SgdOptions(
-        rate_at=lambda count: checks.rate_and_decay_at(count, learning_rate, weight_decay)[0],
+        learning_rate_at=lambda count: checks.rate_and_decay_at(count, learning_rate, weight_decay)[
+            0
+        ],
         lr_in_momentum=bool(lr_in_momentum),
         is_scheduled=callable(learning_rate) or callable(weight_decay),
     )
@@ -143,8 +145,8 @@ def momentum_sgd(
         codec = registry.buffer_codec_for("momentum_dtype", momentum_dtype, "trace") or WIDE
         if master_weights is None:  # Then the trace is rounded to nearest too, as in Caffe2.
             codec = codec.without_noise()
-        masters = MasterPart(master_weights, update_dtype, key, dither)
-        trace = _TracePart(MomentumSgdState, codec, key, options=options)
+        masters = MasterManager(master_weights, update_dtype, key, dither)
+        trace = _TraceManager(MomentumSgdState, codec, key, options=options)
         return drive(rule_at, trace, masters, decay_mask=mask)
 
     if master_weights is not None:
@@ -153,7 +155,7 @@ def momentum_sgd(
     reason = " `fp32_update=False` works in float16."
     checks.dtype("momentum_dtype", momentum_dtype, ("float16",), reason)
     steps = RoundedSteps(checks.dtype("update_dtype", update_dtype, ("float16", "float32"), reason))
-    trace = _TracePart(
+    trace = _TraceManager(
         MomentumSgdState,
         NearestBuffers(jnp.dtype(jnp.float16)),
         checks.key(key),
@@ -218,8 +220,10 @@ def _multiply_add(a: Array, b: Array, c: Array) -> Array:
     """
     product = a * b
     total = product + c
-    c_part = total - product
-    error = lax.stop_gradient((product - (total - c_part)) + (c - c_part))  # Knuth's two-sum.
+    c_in_total = total - product
+    error = lax.stop_gradient(
+        (product - (total - c_in_total)) + (c - c_in_total)
+    )  # Knuth's two-sum.
     fixed = lax.stop_gradient(total)
     is_even = lax.bitcast_convert_type(fixed, jnp.uint32) & 1 == 0
     nudge = jnp.nextafter(fixed, jnp.copysign(jnp.inf, error)) - fixed

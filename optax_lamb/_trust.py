@@ -12,7 +12,7 @@ from optax_lamb._base.formulas import Bounds, Scalar, TrustLimits, cast_like, ro
 from optax_lamb._base.leaf_options import PerLeaf
 from optax_lamb._base.trees import Params, Tree
 from optax_lamb._format import TrustRatioState
-from optax_lamb._step.driver import RatioPart, required_params, step_leaves, updates_tree
+from optax_lamb._step.driver import RatioManager, required_params, step_leaves, updates_tree
 from optax_lamb._step.rule import Rule, Stages, Values
 from optax_lamb._step.skipping import Skip
 
@@ -55,7 +55,7 @@ def scale_by_trust_ratio(
 
     `mask` is `lamb`'s `trust_mask`: where it is False the ratio is 1. The arguments after it are
     those of `lamb`. The state is a `TrustRatioState`. It keeps no masters, so `init` warns if it is
-    given half-precision parameters.
+    given 16-bit parameters.
 
     >>> tx = optax_lamb.scale_by_trust_ratio()
     >>> weight, update = jnp.array([3.0, 4.0]), jnp.array([0.0, 1.0])
@@ -68,7 +68,7 @@ def scale_by_trust_ratio(
     checks.non_negative("eps", eps)
     limits = checks.trust_limits(weight_norm_bounds, ratio_bounds)
     rule = TrustRule(limits._replace(coefficient=coefficient, eps=eps), min_norm)
-    ratios = RatioPart(layer_axes, axis_name, mask)
+    ratios = RatioManager(layer_axes, axis_name, mask)
 
     def init(params: Tree) -> TrustRatioState:
         tree = Params(params)

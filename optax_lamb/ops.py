@@ -1,6 +1,6 @@
 """The operators of MXNet, MegEngine and Caffe2, on single arrays.
 
-In mixed precision, `weight` is the float32 master and only `grad` is half precision. Arithmetic is
+In mixed precision, `weight` is the float32 master and only `grad` has 16 bits. Arithmetic is
 in at least float32, and each result is rounded once, to the dtype of the input it replaces.
 Options mean what they do in `lamb`, `momentum_sgd` and `rescale_and_clip`.
 """
@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from optax_lamb._adam import AdamOptions
 from optax_lamb._base import checks, formulas
-from optax_lamb._base.arrays import dtype_of, is_complex, is_half, is_trainable, narrow, wide_dtype
+from optax_lamb._base.arrays import dtype_of, is_16bit, is_complex, is_trainable, narrow, wide_dtype
 from optax_lamb._base.formulas import Bounds, Scalar, TrustLimits, cast_like, trust_ratio
 from optax_lamb._lamb import LambRule
 from optax_lamb._sgd import momentum_rule, require_fp16
@@ -51,14 +51,14 @@ def lamb_phase1(
     1.5
     """
     w, g, m, v = _widened(weight=weight, grad=grad, mu=mu, nu=nu)
-    if is_half(mu) or is_half(nu):
+    if is_16bit(mu) or is_16bit(nu):
         raise TypeError("`mu` and `nu` stall or underflow in 16 bits. Keep them in float32.")
     checks.positive_integer("step", step, "; the first update is step 1")
     checks.non_negative("weight_decay", weight_decay)
     checks.rescale_and_limit(rescale, max_abs)
     options = AdamOptions(b1, b2, eps, eps_root, bias_correction, grad_averaging)
     adam = options.at(jnp.subtract(step, 1))
-    # This phase uses neither the rate nor the limits.
+    # This phase uses neither the learning rate nor the limits.
     rule = cast_like(w, LambRule(adam, 0.0, TrustLimits(), weight_decay=weight_decay))
     m, v = rule.new_buffers(Values(w, formulas.rescale_and_limit(g, rescale, max_abs), (m, v)))
     return rule.u(Values(w, g, (m, v))), narrow(m, dtype_of(mu)), narrow(v, dtype_of(nu))
@@ -85,7 +85,7 @@ def lamb_phase2(
     limits = checks.trust_limits(weight_norm_bounds, ratio_bounds)
     norms = _norm("weight_norm", weight_norm), _norm("direction_norm", direction_norm)
     ratio = trust_ratio(*cast_like(w.real, norms), limits)
-    return narrow(w + _step_along(u, ratio, checks.rate(learning_rate)), dtype_of(weight))
+    return narrow(w + _step_along(u, ratio, checks.learning_rate(learning_rate)), dtype_of(weight))
 
 
 def lamb_update(
@@ -112,7 +112,7 @@ def lamb_update(
     >>> round(weight.item(), 3)
     3.0
     """
-    (w,), rate = _widened(weight=weight), checks.rate(learning_rate)
+    (w,), rate = _widened(weight=weight), checks.learning_rate(learning_rate)
     checks.non_negative("weight_decay", weight_decay)
     limits = checks.trust_limits(weight_norm_bounds, ratio_bounds)
     checks.boolean("decoupled_decay", decoupled_decay)
@@ -158,7 +158,9 @@ def momentum_sgd_update(
     if not fp32_update:
         require_fp16("`weight`", dtype_of(weight))
         require_fp16("`trace`", dtype_of(trace))
-    rule = rule.replace(learning_rate=checks.rate(learning_rate), weight_decay=weight_decay)
+    rule = rule.replace(
+        learning_rate=checks.learning_rate(learning_rate), weight_decay=weight_decay
+    )
     rule, g = cast_like(w, rule), formulas.rescale_and_limit(g, rescale, max_abs)
     (new_trace,) = rule.new_buffers(Values(w, g, (old_trace,)))
     step, dtype = -rule.step(Values(w, g, (new_trace,), (old_trace,)), 1.0), dtype_of(weight)

@@ -10,9 +10,9 @@ from optax_lamb._analysis import contents
 from optax_lamb._analysis.contents import Content
 from optax_lamb._analysis.programs import TracedUpdate, dependence
 from optax_lamb._analysis.refusals import wrap_the_chain
-from optax_lamb._base.arrays import dtype_of, is_half, wide_dtype
+from optax_lamb._base.arrays import dtype_of, is_16bit, wide_dtype
 from optax_lamb._base.trees import Params, Tree, name_of
-from optax_lamb._state.access import half_weights
+from optax_lamb._state.access import weights_16bit
 from optax_lamb._state.entries import Entry, Role, describe, optax_name
 from optax_lamb._state.options import Options, listening
 
@@ -47,7 +47,7 @@ def check_precision(tx: optax.GradientTransformation, params: Tree, **extra_args
     entries = describe(state, params)
     with_state = {entry.path for entry in entries if entry.path}
     tree.refuse_quantized(name for name in tree.quantized if tree.paths[name] in with_state)
-    if not any(is_half(x) and x.size for x in shapes.values()):
+    if not any(is_16bit(x) and x.size for x in shapes.values()):
         return
 
     grads = params.fast if isinstance(params, optax.LookaheadParams) else params
@@ -62,7 +62,7 @@ def check_precision(tx: optax.GradientTransformation, params: Tree, **extra_args
         raise
     require_masters(traced, entries, options)
     try:
-        half_weights(state, params)
+        weights_16bit(state, params)
     except ValueError:
         raise ValueError(
             "A wrapper such as `optax.lookahead` or `optax.flatten` gives the optimizer other "
@@ -93,8 +93,10 @@ def require_masters(traced: TracedUpdate, state: list[Entry], options: Iterable[
         has_updates = Content.UPDATE in content or content is Content.ZERO
         return has_updates and not content & not_from_master
 
-    half = [x for x in traced.inputs if x.tree == "params" and is_half(x.value) and x.value.size]
-    if losing := [x for x in half if not keeps_steps(x.path)]:
+    leaves_16bit = [
+        x for x in traced.inputs if x.tree == "params" and is_16bit(x.value) and x.value.size
+    ]
+    if losing := [x for x in leaves_16bit if not keeps_steps(x.path)]:
         first, more = losing[0], f" In all, {len(losing)} leaves do." if len(losing) > 1 else ""
         fault = "does not come from a master"
         if found[first.path] & contents.ALTERED:
@@ -114,7 +116,7 @@ def _check_state(
 
     An average that has 16 bits for float32 parameters too has them by the user's choice.
     """
-    chosen = {entry.place for entry in float32_state if is_half(entry.value)}
+    chosen = {entry.place for entry in float32_state if is_16bit(entry.value)}
     results = zip(traced.results, dependence(traced.program)[0], strict=True)
     sources_of = {slot.path: sources for slot, sources in results if slot.tree == "state"}
     inputs = {id(x.value): (i, x.path) for i, x in enumerate(traced.inputs) if x.tree == "state"}
@@ -126,7 +128,7 @@ def _check_state(
                 f"No step reaches the state's {entry}, so that leaf loses steps. A wrapper must "
                 "return the new state of the optimizer inside it."
             )
-        if not is_half(entry.value) or optax_name(entry.kind) in _SHORT_LIVED:
+        if not is_16bit(entry.value) or optax_name(entry.kind) in _SHORT_LIVED:
             continue
         if entry.place in chosen and entry.role is Role.COPY:
             raise ValueError(

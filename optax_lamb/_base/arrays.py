@@ -41,8 +41,8 @@ def is_complex(leaf: object) -> bool:
     return is_array(leaf) and jnp.issubdtype(dtype_of(leaf), jnp.complexfloating)
 
 
-def is_half(leaf: object) -> bool:
-    return is_trainable(leaf) and dtype_of(leaf) in HALF_DTYPES
+def is_16bit(leaf: object) -> bool:
+    return is_trainable(leaf) and dtype_of(leaf) in DTYPES_16BIT
 
 
 def is_quantized(leaf: object) -> bool:
@@ -101,17 +101,17 @@ def varying_along(x: Array, axes: Sequence[Hashable]) -> Array:
     return jax.lax.pvary(x, missing)  # type: ignore[attr-defined]  # Its name in jax 0.8.0.
 
 
-HALF_DTYPES = (np.dtype(jnp.bfloat16), np.dtype(jnp.float16))
+DTYPES_16BIT = (np.dtype(jnp.bfloat16), np.dtype(jnp.float16))
 F16_SMALLEST_NORMAL = 2.0**-14
 F16_SMALLEST = 2.0**-24
 
-Noise = Array | np.uint32  # The share of a gap, in units of 2**-32, to add before truncating.
-NEAREST = np.uint32(2**31)  # Half a gap: the noise that rounds to nearest, ties away from zero.
+Noise = Array | np.uint32  # The share of a ULP, in units of 2**-32, to add before truncating.
+NEAREST = np.uint32(2**31)  # Half a ULP: the noise that rounds to nearest, ties away from zero.
 
 
 def wide_dtype(dtype: DTypeLike) -> np.dtype:
     """The dtype in which to do arithmetic on arrays of `dtype`."""
-    return np.dtype(np.float32) if dtype in HALF_DTYPES else jax.dtypes.canonicalize_dtype(dtype)
+    return np.dtype(np.float32) if dtype in DTYPES_16BIT else jax.dtypes.canonicalize_dtype(dtype)
 
 
 def widen(x: ArrayLike) -> Array:
@@ -150,7 +150,7 @@ def round_nearest(x: Array, dtype: DTypeLike) -> Array:
 
 
 def round_with_noise(x: Array, dtype: DTypeLike, noise: Noise, more_bits: Array | int = 0) -> Array:
-    """Adds `noise / 2**32` of a gap to the magnitude and truncates. Uniform noise has no bias.
+    """Adds `noise / 2**32` of a ULP to the magnitude and truncates. Uniform noise has no bias.
 
     With `more_bits`, the result keeps that many bits of mantissa beyond those of `dtype`.
     """
@@ -170,9 +170,9 @@ def round_with_noise(x: Array, dtype: DTypeLike, noise: Noise, more_bits: Array 
 
 
 def subnormal_lift(x: Array, dtype: DTypeLike) -> Array | float:
-    """What to add to `abs(x)` so that a gap of `dtype` is a fixed number of float32 bits there.
+    """What to add to `abs(x)` so that a ULP of `dtype` is a fixed number of float32 bits there.
 
-    That already holds everywhere but among float16's subnormals. They have the same gap as its
+    That already holds everywhere but among float16's subnormals. They have the same ULP as its
     first normal binade, so they are moved up into it.
     """
     if dtype != jnp.float16:

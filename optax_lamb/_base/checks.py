@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_lamb._base.arrays import HALF_DTYPES, is_traced
+from optax_lamb._base.arrays import DTYPES_16BIT, is_traced
 from optax_lamb._base.formulas import Bounds, Scalar, TrustLimits
 from optax_lamb._base.randomness import Key
 
@@ -38,15 +38,15 @@ def number(name: str, value: object, wanted: str, accepts: _Test) -> None:
 
 
 def hyperparameter(
-    name: str, value: object, wanted: str, accepts: _Test, refuse_half: bool = False
+    name: str, value: object, wanted: str, accepts: _Test, refuse_16bit: bool = False
 ) -> None:
     """As `number`, and warns or refuses if it has been rounded to 16 bits on its way here."""
-    if (dtype := getattr(value, "dtype", None)) in HALF_DTYPES:
+    if (dtype := getattr(value, "dtype", None)) in DTYPES_16BIT:
         complaint = (
             f"`{name}` arrived as {dtype}, which is too coarse for it. Pass a Python number "
             "or a float32; give optax.inject_hyperparams `hyperparam_dtype=jnp.float32`."
         )
-        if refuse_half:
+        if refuse_16bit:
             raise ValueError(complaint)
         warnings.warn(complaint, stacklevel=2)
     number(name, value, wanted, accepts)
@@ -75,7 +75,7 @@ def rescale_and_limit(rescale: object, max_abs: object) -> None:
 def beta(name: str, value: object) -> None:
     """The decay of a moving average. It must still be below 1 once it is a float32."""
     hyperparameter(
-        name, value, "in [0, 1)", lambda x: 0 <= x < 1 and np.float32(x) < 1, refuse_half=True
+        name, value, "in [0, 1)", lambda x: 0 <= x < 1 and np.float32(x) < 1, refuse_16bit=True
     )
 
 
@@ -85,15 +85,15 @@ def boolean(name: str, value: object) -> bool:
     return bool(value)
 
 
-def rate(value: object) -> Scalar:
+def learning_rate(value: object) -> Scalar:
     hyperparameter("learning_rate", as_scalar(value), "finite", lambda x: abs(x) < np.inf)
     return as_scalar(value)
 
 
-def rate_and_decay(learning_rate: object, weight_decay: object) -> None:
+def rate_and_decay(given_rate: object, weight_decay: object) -> None:
     """Either may be a schedule, whose values `rate_and_decay_at` checks."""
-    if not callable(learning_rate):
-        rate(learning_rate)
+    if not callable(given_rate):
+        learning_rate(given_rate)
     if not callable(weight_decay):
         non_negative("weight_decay", as_scalar(weight_decay))
 

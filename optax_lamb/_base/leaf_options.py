@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from optax_lamb._base.arrays import dtype_of, is_half, is_traced, varying_axes
+from optax_lamb._base.arrays import dtype_of, is_16bit, is_traced, varying_axes
 from optax_lamb._base.trees import Params, Path, Tree, name_of, prefixes, with_paths
 from optax_lamb._base.xla_hints import TRACING_FOR_ANALYSIS
 
@@ -20,9 +20,9 @@ from optax_lamb._base.xla_hints import TRACING_FOR_ANALYSIS
 PerLeaf = Tree | Callable[[Tree], Tree]
 
 # The path, the shape and the dtype of each.
-_HalfLeaves = frozenset[tuple[Path, tuple[int, ...], np.dtype]]
+_Leaves16Bit = frozenset[tuple[Path, tuple[int, ...], np.dtype]]
 # Unlike a context variable of Python's, this one makes `jit` trace again when its value changes.
-_USERS_HALF_LEAVES = jax.make_user_context(frozenset())
+_USERS_16BIT_LEAVES = jax.make_user_context(frozenset())
 
 
 class Layout(NamedTuple):
@@ -43,12 +43,14 @@ def showing_dtypes(tree: Params) -> AbstractContextManager[None]:
     `with_master_weights` hands its inner optimizer float32 masters, but a mask that picks leaves by
     their dtype means those of the user.
     """
-    half = {(tree.paths[k], np.shape(x), dtype_of(x)) for k, x in tree.floats.items() if is_half(x)}
-    return _USERS_HALF_LEAVES(_first_seen(_USERS_HALF_LEAVES.value | half))
+    leaves_16bit = {
+        (tree.paths[k], np.shape(x), dtype_of(x)) for k, x in tree.floats.items() if is_16bit(x)
+    }
+    return _USERS_16BIT_LEAVES(_first_seen(_USERS_16BIT_LEAVES.value | leaves_16bit))
 
 
 @functools.lru_cache
-def _first_seen(leaves: _HalfLeaves) -> _HalfLeaves:
+def _first_seen(leaves: _Leaves16Bit) -> _Leaves16Bit:
     """One object for all equal sets. Each call of a `jit` would otherwise compare them in full."""
     return leaves
 
@@ -131,7 +133,7 @@ def _value_for_each_leaf(
 
 def _in_users_dtypes(tree: Params) -> Tree:
     """The parameters. A leaf whose shape a wrapper has changed is no longer the user's."""
-    dtypes = {(path, shape): dtype for path, shape, dtype in _USERS_HALF_LEAVES.value}
+    dtypes = {(path, shape): dtype for path, shape, dtype in _USERS_16BIT_LEAVES.value}
     cast = {
         name: x.update(dtype=dtype) if isinstance(x, jax.ShapeDtypeStruct) else x.astype(dtype)
         for name, x in tree.floats.items()

@@ -24,28 +24,28 @@ _GOLDEN = np.uint32(0x9E3779B9)
 _FACTORS = np.uint32(0x7FEB352D), np.uint32(0x846CA68B)
 
 
-class Dice(NamedTuple):
+class NoiseSource(NamedTuple):
     """The source of noise for one array in one step."""
 
     seed: Array
     step: Array
 
     @classmethod
-    def for_step(cls, key: Key, step: Array, steps_per_seed: int) -> "Dice":
-        """The dice of a whole step. Each array salts their seed to get its own."""
+    def for_step(cls, key: Key, step: Array, steps_per_seed: int) -> "NoiseSource":
+        """The source for a whole step. Each array salts its seed to get its own."""
         step = step.astype(jnp.uint32)
         return cls(step_seed(key, step // steps_per_seed), step)
 
-    def roll(self, shape: tuple[int, ...]) -> Array:
+    def draw(self, shape: tuple[int, ...]) -> Array:
         """A uniform uint32 for each position, which is new for each seed."""
         return random_bits(self.seed, shape)
 
-    def roll_pair(self, shape: tuple[int, ...], steps_per_seed: int) -> tuple[Array, Array]:
+    def draw_pair(self, shape: tuple[int, ...], steps_per_seed: int) -> tuple[Array, Array]:
         """Two such arrays from one hash. The first is independent from one step to the next.
 
-        The second is *stratified*. Its range is cut into `steps_per_seed` parts, a power of two,
-        and the steps that share a seed visit each part once. So a rounding whose chance is 1 in 128
-        happens 4 times in 512 steps, not now 1 and now 8. Each position goes through the parts
+        The second is *stratified*. Its range is cut into `steps_per_seed` strata, a power of two,
+        and the steps that share a seed visit each stratum once. So a rounding whose chance is 1 in
+        128 happens 4 times in 512 steps, not now 1 and now 8. Each position goes through the strata
         with a random stride of its own. A shared stride would fall in step with periodic gradients.
         """
         # One factor serves both, since each scalar costs a GPU a kernel. Its upper bits are random.

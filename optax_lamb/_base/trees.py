@@ -18,9 +18,9 @@ from jax import Array
 from optax_lamb._base.arrays import (
     dtype_of,
     dtype_or_none,
+    is_16bit,
     is_array,
     is_complex,
-    is_half,
     is_key,
     is_quantized,
     is_trainable,
@@ -159,11 +159,11 @@ class Params:
         return jax.tree.unflatten(self._treedef, map(values.get, self.leaves))
 
     def complete_updates(
-        self, updates: Mapping[str, Array], grads: Tree, half_dtype: np.dtype | None
+        self, updates: Mapping[str, Array], grads: Tree, dtype_for_16bit: np.dtype | None
     ) -> Tree:
         """The tree of `updates`, in which each leaf that has none gets one that changes nothing.
 
-        For a half-precision leaf that is a zero of `half_dtype`, or of its own dtype if None.
+        For a 16-bit leaf that is a zero of `dtype_for_16bit`, or of its own dtype if None.
         """
 
         def no_change(path: Path, leaf: Any) -> Array | _KeepKey | None:
@@ -172,7 +172,7 @@ class Params:
             if is_key(leaf):
                 # Equinox gives a key the gradient None, and expects None as its update too.
                 return None if dict(with_paths(grads)).get(path) is None else _KEEP_KEY
-            return jnp.zeros_like(leaf, half_dtype if is_half(leaf) else None)
+            return jnp.zeros_like(leaf, dtype_for_16bit if is_16bit(leaf) else None)
 
         rest = {k: no_change(self.paths[k], x) for k, x in self.leaves.items() if k not in updates}
         return self.unflatten({**updates, **rest})

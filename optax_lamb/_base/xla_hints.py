@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.experimental import layout
 
 from optax_lamb._base.arrays import (
-    HALF_DTYPES,
+    DTYPES_16BIT,
     is_traced,
     on_device,
     pass_gradient,
@@ -87,7 +87,7 @@ def widen_exactly(x: Array) -> Array:
 
     If `x` was computed in this program, a plain cast may return the unrounded float32 behind it.
     """
-    if x.dtype not in HALF_DTYPES:
+    if x.dtype not in DTYPES_16BIT:
         return widen(x)
     return by_platform(
         plain=lambda: round_nearest(widen(x), x.dtype),

@@ -11,7 +11,7 @@ from jax import Array
 
 from optax_lamb._base.arrays import (
     dtype_of,
-    is_half,
+    is_16bit,
     is_traced,
     narrow,
     on_device,
@@ -35,8 +35,8 @@ from optax_lamb._state.entries import (
     Role,
     describe,
     describe_residuals,
-    find_parts,
-    require_parts,
+    find_substates,
+    require_substates,
 )
 from optax_lamb._storage.masters import MasterCodec, decode_master
 
@@ -57,14 +57,16 @@ class StoredWeight(NamedTuple):
         return decode_master(self.codec, *jax.tree.map(on_device, (self.param, self.residual)))
 
 
-def half_weights(state: Tree, params: Tree) -> dict[Path, StoredWeight]:
-    """Each half-precision parameter, by its path."""
-    if find_parts(params, MasterWeightsState):
+def weights_16bit(state: Tree, params: Tree) -> dict[Path, StoredWeight]:
+    """Each 16-bit parameter, by its path."""
+    if find_substates(params, MasterWeightsState):
         raise TypeError("`params` holds an optimizer's state. Pass `state, params` in this order.")
     tree = Params(params, allow_quantized=True)
-    half = {tree.paths[name]: StoredWeight(x) for name, x in tree.floats.items() if is_half(x)}
+    leaves_16bit = {
+        tree.paths[name]: StoredWeight(x) for name, x in tree.floats.items() if is_16bit(x)
+    }
     for entry in describe_residuals(state):
-        weight = half.get(entry.path)
+        weight = leaves_16bit.get(entry.path)
         if (
             weight is None
             or weight.param.shape != entry.value.shape
@@ -73,23 +75,23 @@ def half_weights(state: Tree, params: Tree) -> dict[Path, StoredWeight]:
         ):
             raise ValueError(
                 f"The state's {entry.value.dtype} residual of '{name_of(entry.path)}' fits no "
-                f"half-precision leaf of `params`, or that leaf has two. {WRONG_PARAMS} To change "
+                f"16-bit leaf of `params`, or that leaf has two. {WRONG_PARAMS} To change "
                 "their dtype, use `param_dtype` in `convert_state`."
             )
-        half[entry.path] = StoredWeight(weight.param, entry.value, entry.codec)
-    return half
+        leaves_16bit[entry.path] = StoredWeight(weight.param, entry.value, entry.codec)
+    return leaves_16bit
 
 
 def master_params(state: Tree, params: Tree) -> Tree:
     """The full-precision weights, `param + residual`, as a tree like `params`.
 
-    A half-precision leaf with no master comes back widened, and any other leaf as it is.
+    A 16-bit leaf with no master comes back widened, and any other leaf as it is.
 
     >>> params = {"w": jnp.ones(2, jnp.bfloat16)}
     >>> optax_lamb.master_params(optax_lamb.lamb(1e-3).init(params), params)
     {'w': Array([1., 1.], dtype=float32)}
     """
-    masters = {path: weight.master() for path, weight in half_weights(state, params).items()}
+    masters = {path: weight.master() for path, weight in weights_16bit(state, params).items()}
     tree = Params(params, allow_quantized=True)
     return tree.unflatten({k: masters.get(tree.paths[k], x) for k, x in tree.leaves.items()})
 
@@ -112,14 +114,14 @@ def set_master_params(state: Tree, params: Tree, weights: Tree) -> tuple[Tree, T
     >>> bool(params == 1), bool(optax_lamb.master_params(state, params) == weights)
     (True, True)
     """
-    if half_weights(state, params):
+    if weights_16bit(state, params):
         made_by = "one of our optimizers, or of `with_master_weights`"
-        require_parts(state, MasterWeightsState, made_by)
-    tree, half = Params(params, allow_quantized=True), half_weights(state, params)
+        require_substates(state, MasterWeightsState, made_by)
+    tree, leaves_16bit = Params(params, allow_quantized=True), weights_16bit(state, params)
     given = tree.gradients(weights, "tree `weights`", "Give it the structure of `params`.")
     new_params, changes = dict(tree.leaves), {}
     for name, weight in given.items():
-        old = half.get(tree.paths[name]) or StoredWeight(tree.floats[name])
+        old = leaves_16bit.get(tree.paths[name]) or StoredWeight(tree.floats[name])
         weight = on_device(placed_like(weight, old.param))
         new = store_weight(name, weight, dtype_of(old.param), old.codec)
         if old.codec.dithers_at_start and dtype_of(weight) == dtype_of(old.param):
@@ -188,11 +190,11 @@ def trust_ratios(state: Tree, params: Tree) -> Tree:
     >>> [round(ratio, 3) for ratio in optax_lamb.trust_ratios(state, params).tolist()]
     [2.0, 8.0]
     """
-    logs = require_parts(state, TrustRatioState, "`lamb` or `scale_by_trust_ratio`")
+    logs = require_substates(state, TrustRatioState, "`lamb` or `scale_by_trust_ratio`")
     tree = Params(params, allow_quantized=True)
     # `layerwise` keeps a log for each layer. The layers are the second item of `params`.
-    stacked = find_parts(
-        [x.layers_state for x in find_parts(state, LayerwiseState)], TrustRatioState
+    stacked = find_substates(
+        [x.layers_state for x in find_substates(state, LayerwiseState)], TrustRatioState
     )
     if sum(log.ratios.ndim - 1 for log in logs) != len(stacked):
         raise ValueError(
@@ -232,17 +234,17 @@ def loss_scale(state: Tree) -> Array:
     >>> optax_lamb.loss_scale(tx.init(jnp.ones(2, jnp.float16)))
     Array(32768., dtype=float32)
     """
-    found = require_parts(state, LossScaleState, "`with_loss_scaling`")
+    found = require_substates(state, LossScaleState, "`with_loss_scaling`")
     if len(found) > 1:
         raise ValueError(
             f"The state has {len(found)} loss scales, but a loss can have only one. Put one "
             "`with_loss_scaling` around the whole optimizer."
         )
-    if any(find_parts(x, LossScaleState) for x in find_parts(state, optax.MultiStepsState)):
+    if any(find_substates(x, LossScaleState) for x in find_substates(state, optax.MultiStepsState)):
         raise ValueError(SCALE_OUTSIDE)
     return found[0].scale
 
 
 def holds_one_of_our_optimizers(state: Tree) -> bool:
-    """If not, nobody has chosen how half-precision leaves are to keep their small steps."""
-    return bool(find_parts(state, (MasterWeightsState, MomentumSgdState)))
+    """If not, nobody has chosen how 16-bit leaves are to keep their small steps."""
+    return bool(find_substates(state, (MasterWeightsState, MomentumSgdState)))

@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from optax_lamb._base import checks
 from optax_lamb._base.arrays import (
     dtype_of,
-    is_half,
+    is_16bit,
     is_traced,
     is_trainable,
     narrow,
@@ -28,10 +28,10 @@ from optax_lamb._base.trees import Params, Path, Tree, is_variable, name_of, ref
 from optax_lamb._format import MasterWeightsState, MomentumSgdState, TrustRatioState
 from optax_lamb._state.access import (
     StoredWeight,
-    half_weights,
     logged_ratios,
     moved_along,
     store_weight,
+    weights_16bit,
 )
 from optax_lamb._state.entries import (
     INJECTED,
@@ -39,7 +39,7 @@ from optax_lamb._state.entries import (
     Role,
     describe,
     describe_moments_apart,
-    find_parts,
+    find_substates,
     is_schedule,
 )
 from optax_lamb._state.matching import WRONG_TX, match
@@ -65,13 +65,14 @@ def convert_state(
     schedule must start again, if a setting in the state overrules that of `tx`, or if the loss
     scale moves.
 
-    A state does not record its other options, so give `tx` the same betas and rates as before.
+    A state does not record its other options, so give `tx` the same betas and learning rates as
+    before.
 
     Args:
         state: That of one of our optimizers in any storage, or of Optax's, inside any wrappers.
         params: The parameters that go with `state`. Do not cast them first.
         tx: The new optimizer. One of Optax's converts to itself, or to ours with the same rule.
-        param_dtype: float32, bfloat16 or float16. The half-precision leaves move to it, with all
+        param_dtype: float32, bfloat16 or float16. The 16-bit leaves move to it, with all
             the bits of their masters that it and `tx` can keep.
 
     >>> params = grads = jnp.ones(2, jnp.bfloat16)
@@ -95,7 +96,7 @@ class _Conversion:
     Attributes:
         old: The entries of the old state.
         new: The entries of the new state, with shapes in place of values.
-        options: Those that the new optimizer announces, by the place of their part.
+        options: Those that the new optimizer announces, by the place of their sub-state.
         pairs: For the index of a new entry, that of the old one which fills it.
         arrays: The arrays of the new state so far, by their index in `new`.
     """
@@ -104,10 +105,13 @@ class _Conversion:
         self, state: Tree, params: Tree, tx: optax.GradientTransformation, dtype: np.dtype | None
     ) -> None:
         self.state, self.params, self.tx, self.param_dtype = state, params, tx, dtype
-        self.tree, self.half = Params(params, allow_quantized=True), half_weights(state, params)
-        if dtype not in (None, jnp.float32) and not self.half:
+        self.tree, self.leaves_16bit = (
+            Params(params, allow_quantized=True),
+            weights_16bit(state, params),
+        )
+        if dtype not in (None, jnp.float32) and not self.leaves_16bit:
             warnings.warn(
-                "`param_dtype` moves half-precision leaves, and `params` has none. Cast them, "
+                "`param_dtype` moves 16-bit leaves, and `params` has none. Cast them, "
                 "convert, and then give the float32 weights to `set_master_params`.",
                 stacklevel=3,
             )
@@ -120,13 +124,13 @@ class _Conversion:
         self.arrays = self._arrays_from_init(floats)
 
     def carry_masters(self) -> dict[Path, StoredWeight]:
-        """Fills in the residuals. Returns each half-precision leaf as it is stored from now on."""
+        """Fills in the residuals. Returns each 16-bit leaf as it is stored from now on."""
         places = {x.path: at for at, x in enumerate(self.new) if x.role is Role.RESIDUAL}
         self._check_places_of_masters(places)
         # For each leaf, the first array of the old state that has its path and its shape.
         neighbours = {(x.path, np.shape(x.value)): x.value for x in reversed(self.old)}
         weights = {}
-        for path, old in self.half.items():
+        for path, old in self.leaves_16bit.items():
             weights[path] = new = self._stored_anew(path, old, places.get(path))
             if new.residual is not None:  # It is placed where the rest of its leaf's state was.
                 model = neighbours.get((path, np.shape(new.param)), old.param)
@@ -139,7 +143,7 @@ class _Conversion:
         for at, entry in enumerate(self.new):
             if entry.holds_both_moments and entry.field == "nu":
                 continue  # It has gone into one array with `mu`.
-            options = self.options.get(entry.part)
+            options = self.options.get(entry.substate)
             if at in self.pairs:
                 array = self._converted(at)
                 if entry.role is Role.SETTING:
@@ -166,7 +170,7 @@ class _Conversion:
     def _init(self, floats: dict[str, Array]) -> Tree:
         """`tx.init` on the parameters, in the dtypes that they will have."""
         if (dtype := self.param_dtype) is not None:
-            floats = {k: narrow(widen(x), dtype) if is_half(x) else x for k, x in floats.items()}
+            floats = {k: narrow(widen(x), dtype) if is_16bit(x) else x for k, x in floats.items()}
         return self.tx.init(self.tree.unflatten(self.tree.leaves | floats))
 
     def _describe_new_state(self, floats: dict[str, Array]) -> tuple[Tree, list[Entry]]:
@@ -176,8 +180,10 @@ class _Conversion:
             # A jitted `init` would announce arrays of its own trace, or nothing if that is cached.
             with listening() as heard, jax.disable_jit():
                 state = self._init(floats)
-            parts = {id(x.value): x.part for x in describe(state, self.params)}
-            self.options.update((parts[id(x)], options) for x, options in heard if id(x) in parts)
+            substates = {id(x.value): x.substate for x in describe(state, self.params)}
+            self.options.update(
+                (substates[id(x)], options) for x, options in heard if id(x) in substates
+            )
             return state
 
         target = jax.eval_shape(init, floats)
@@ -188,7 +194,10 @@ class _Conversion:
 
         def is_needed(at: int, entry: Entry) -> bool:
             if entry.role is Role.RESIDUAL:
-                return entry.path in self.half and self.half[entry.path].residual is None
+                return (
+                    entry.path in self.leaves_16bit
+                    and self.leaves_16bit[entry.path].residual is None
+                )
             return at not in self.pairs or entry.role is Role.SETTING
 
         @jax.jit  # XLA drops the rest of `init`, so memory never holds a third whole state.
@@ -203,13 +212,13 @@ class _Conversion:
 
     def _check_places_of_masters(self, places: dict[Path, int]) -> None:
         for path, at in places.items():
-            if path not in self.half:
+            if path not in self.leaves_16bit:
                 raise ValueError(
                     f"`tx` keeps {self.new[at]}, which `params` lacks. Wrap the whole optimizer."
                 )
         if self.param_dtype == "float32":  # Then each parameter can hold its whole master.
             return
-        homeless = self.half.keys() - _leaves_with_a_chosen_storage(self.target)
+        homeless = self.leaves_16bit.keys() - _leaves_with_a_chosen_storage(self.target)
         for entry in self.old:
             if entry.role is Role.RESIDUAL and entry.path in homeless:
                 raise ValueError(f"`tx` has no place for the state's {entry}. {WRONG_TX}")
@@ -239,36 +248,42 @@ class _Conversion:
             return recode([source, self.old[self.pairs[at + 1]]], entry)
         if source.place not in self.optax_traces:
             return recode([source], entry)
-        count = on_device(self.arrays[self._index_of(entry.part, "count")])
-        is_injected = bool(find_parts(self.target, INJECTED))
-        factor = factor_for_trace(entry, self.options.get(entry.part), count, is_injected)
+        count = on_device(self.arrays[self._index_of(entry.substate, "count")])
+        is_injected = bool(find_substates(self.target, INJECTED))
+        factor = factor_for_trace(entry, self.options.get(entry.substate), count, is_injected)
         return recode([source], entry, factor)
 
-    def _index_of(self, part: Path, field: str) -> int:
-        return next(at for at, x in enumerate(self.new) if (x.part, x.field) == (part, field))
+    def _index_of(self, substate: Path, field: str) -> int:
+        return next(
+            at for at, x in enumerate(self.new) if (x.substate, x.field) == (substate, field)
+        )
 
     def _move_copy(self, at: int, weight: StoredWeight) -> None:
-        """Keeps a copy of a half-precision weight at its distance from the master."""
+        """Keeps a copy of a 16-bit weight at its distance from the master."""
         copy = self.arrays[at]
         if np.shape(copy) == np.shape(weight.param):
             # A copy that comes from `init` should be at no distance.
-            origin = self.half[self.new[at].path].master() if at in self.pairs else on_device(copy)
+            origin = (
+                self.leaves_16bit[self.new[at].path].master()
+                if at in self.pairs
+                else on_device(copy)
+            )
             self.arrays[at] = placed_like(
                 moved_along(on_device(copy), origin, weight.master()), copy
             )
 
     def _carry_logged_ratios(self, at: int) -> None:
         """Looks up each leaf's last ratio in the old logs, by the `leaf_ids` at this index."""
-        logs = find_parts(self.state, TrustRatioState)
+        logs = find_substates(self.state, TrustRatioState)
         if logs and self.arrays[at].ndim == 2:  # The stacked log of `layerwise` starts afresh.
             ratios, _ = logged_ratios(jax.tree.map(on_device, logs), self.arrays[at])
-            self.arrays[self._index_of(self.new[at].part, "ratios")] = ratios
+            self.arrays[self._index_of(self.new[at].substate, "ratios")] = ratios
 
 
 def _leaves_with_a_chosen_storage(state: Tree) -> set[Path]:
     """The leaves that one of our optimizers steps. If it keeps no master, the user chose that."""
-    fields = [x.residual for x in find_parts(state, MasterWeightsState)]
-    fields += [x.trace for x in find_parts(state, MomentumSgdState)]
+    fields = [x.residual for x in find_substates(state, MasterWeightsState)]
+    fields += [x.trace for x in find_substates(state, MomentumSgdState)]
     pairs = (pair for field in fields for pair in with_paths(field))
     return {path for path, x in pairs if not isinstance(x, optax.MaskedNode)}
 
@@ -344,12 +359,14 @@ def adopt_optax_traces(
 
     Returns the old entries, and the places of those that have changed their class.
     """
-    sgd_parts = {(*path, "0") for path, x in with_paths(old_state, _is_sgd) if _is_sgd(x)}
+    sgd_substates = {(*path, "0") for path, x in with_paths(old_state, _is_sgd) if _is_sgd(x)}
     wanted = {entry.name for entry in new}
 
     def is_adopted(entry: Entry) -> bool:
         as_ours = entry._replace(kind=MomentumSgdState)
-        return entry.part in sgd_parts and as_ours.name in wanted and entry.name not in wanted
+        return (
+            entry.substate in sgd_substates and as_ours.name in wanted and entry.name not in wanted
+        )
 
     adopted = {entry.place for entry in old if is_adopted(entry)}
     return [x._replace(kind=MomentumSgdState) if x.place in adopted else x for x in old], adopted
@@ -358,9 +375,9 @@ def adopt_optax_traces(
 def factor_for_trace(
     trace: Entry, options: Options | None, count: Array, has_injected_options: bool
 ) -> Scalar | None:
-    """What to multiply the trace of `optax.sgd` by, which leaves the rate out, to fill `trace`.
+    """The factor that turns the trace of `optax.sgd`, which has no learning rate, into `trace`.
 
-    With the rate of the next step in it, both optimizers agree on that step.
+    With the learning rate of the next step in it, both optimizers agree on that step.
     """
     if not isinstance(options, SgdOptions):
         raise ValueError(
@@ -371,14 +388,14 @@ def factor_for_trace(
         return None
     if has_injected_options:
         raise ValueError(
-            "An injected rate cannot be put into the trace of `optax.sgd`. Give `momentum_sgd` "
-            "`lr_in_momentum=False`, which is Optax's rule."
+            "An injected learning rate cannot be put into the trace of `optax.sgd`. Give "
+            "`momentum_sgd` `lr_in_momentum=False`, which is Optax's rule."
         )
-    return options.rate_at(count)
+    return options.learning_rate_at(count)
 
 
 def _is_sgd(state: Tree) -> bool:
-    """In `optax.sgd`, the rate follows the trace. In `optax.lars` it comes first."""
+    """In `optax.sgd`, the learning rate follows the trace. In `optax.lars` it comes first."""
     rates = optax.EmptyState, optax.ScaleByScheduleState
     is_pair = type(state) is tuple and len(state) == 2
     return is_pair and isinstance(state[0], optax.TraceState) and isinstance(state[1], rates)
@@ -390,7 +407,7 @@ _CALLER = 4  # The `stacklevel` of the code that called `convert_state`.
 def warn_if_overruled(setting: Entry, kept: Array, wanted: Array, entries: list[Entry]) -> None:
     """A setting in the old state goes on, and hides the value that the new optimizer was given."""
     # `optax.inject_hyperparams` works out a scheduled setting anew on each step.
-    schedule = (*setting.part, "hyperparams_states", *setting.path)
+    schedule = (*setting.substate, "hyperparams_states", *setting.path)
     is_scheduled = any(other.place[: len(schedule)] == schedule for other in entries)
     if is_scheduled or is_traced(kept) or np.array_equal(kept, wanted):
         return

@@ -62,7 +62,7 @@ _OPTAX_SCHEDULES = {"ScaleByScheduleState", "WeightDecaySchedule", "WrappedSched
 
 
 def role_of(kind: type | None, field: str) -> Role:
-    """The role of the arrays in this field of a part of this class."""
+    """The role of the arrays in this field of a sub-state of this class."""
     if kind is MasterWeightsState:
         return Role.RESIDUAL if field == "residual" else Role.SEED
     if kind is TrustRatioState:
@@ -74,7 +74,7 @@ def role_of(kind: type | None, field: str) -> Role:
 
 
 def can_join_late(kind: type | None) -> bool:
-    """Whether a part of this class is right to start from `init` in the middle of a run."""
+    """Whether a sub-state of this class is right to start from `init` in the middle of a run."""
     return kind is LossScaleState or optax_name(kind) in _OPTAX_LATECOMERS
 
 
@@ -91,30 +91,30 @@ def optax_name(kind: type | None) -> str | None:
 
 
 WRONG_PARAMS = "Pass the parameters that this state was made for."
-_Part = TypeVar("_Part")
+_Substate = TypeVar("_Substate")
 
 
 class Entry(NamedTuple):
     """One array of a state: where it is, and what it means."""
 
     value: Any = None  # The array, or only its shape and dtype.
-    kind: type | None = None  # The class of its part. None for an array that lies in no part.
+    kind: type | None = None  # The class of its sub-state. None if it lies in none.
     field: str = ""
     path: Path = ()  # Within the field. For a buffer or a residual, that is its parameter's path.
-    groups: Path = ()  # The names on the way to its part, such as the labels of `optax.partition`.
-    part: Path = ()  # The whole way to its part. An array that lies in none is a part of its own.
+    groups: Path = ()  # The names in its sub-state's path, such as `optax.partition`'s labels.
+    substate: Path = ()  # The path of its sub-state, or its own if it lies in none.
     role: Role = Role.LEARNED
     codec: MasterCodec | BufferCodec | None = None  # None if the array is just what it seems.
 
     @property
     def name(self) -> tuple[type | None, str, Path]:
-        """What identifies it in another nesting of the same parts."""
+        """What identifies it in another nesting of the same sub-states."""
         return self.kind, self.field, self.path
 
     @property
     def place(self) -> Path:
-        """The whole way to it."""
-        return (*self.part, self.field, *self.path) if self.field else self.part
+        """Its full path within the state."""
+        return (*self.substate, self.field, *self.path) if self.field else self.substate
 
     @property
     def holds_both_moments(self) -> bool:
@@ -129,30 +129,30 @@ class Entry(NamedTuple):
 
 def describe(state: Tree, params: Tree) -> list[Entry]:
     """An entry for every leaf of `state`, in order."""
-    # A field that mirrors the parameters may hold named tuples of theirs, which are no parts.
+    # A field that mirrors the parameters may hold named tuples of theirs, which are no sub-states.
     classes_of_params = set(_node_classes(jax.tree.structure(params)))
     written_by_codecs = {(x.kind, x.name): x for x in buffer_fields()}
 
-    def is_part(x: object) -> bool:
+    def is_substate(x: object) -> bool:
         is_named_tuple = isinstance(x, tuple) and hasattr(x, "_fields")
         is_record = is_named_tuple or (dataclasses.is_dataclass(x) and is_optax(type(x)))
         return is_record and type(x) not in classes_of_params
 
     def walk(node: Tree, at: Entry) -> Iterator[Entry]:
         """The entries below `node`, which is the content of the field that `at` describes."""
-        for path, x in with_paths(node, is_part):
+        for path, x in with_paths(node, is_substate):
             place = at.place + path
-            if is_part(x):
+            if is_substate(x):
                 groups = at.groups + tuple(key for key in path if not key.isdigit())
                 for field, child in _fields(x):
                     if field in INNER_FIELDS:
-                        below = Entry(groups=groups, part=(*place, field))
+                        below = Entry(groups=groups, substate=(*place, field))
                     else:
                         role = role_of(type(x), field)
                         below = Entry(None, type(x), field, (), groups, place, role)
                     yield from walk(child, below)
             elif not is_absent(x):
-                yield at._replace(value=x, path=path, part=at.part if at.kind else place)
+                yield at._replace(value=x, path=path, substate=at.substate if at.kind else place)
 
     def with_codec(entry: Entry) -> Entry:
         if entry.role is Role.RESIDUAL:
@@ -189,8 +189,8 @@ def describe_by_field(state: Tree, params: Tree) -> list[Entry]:
     def with_field(entry: Entry) -> Entry:
         for depth in range(1, len(entry.path) + 1):
             if shapes.get(path := entry.path[depth:]) == np.shape(entry.value):
-                part = entry.part[: len(entry.part) - len(path) - 1]
-                return entry._replace(field=entry.path[depth - 1], path=path, part=part)
+                substate = entry.substate[: len(entry.substate) - len(path) - 1]
+                return entry._replace(field=entry.path[depth - 1], path=path, substate=substate)
         return entry
 
     return [x if x.kind else with_field(x) for x in describe(state, params)]
@@ -201,14 +201,14 @@ def describe_residuals(state: Tree) -> list[Entry]:
     blank = Entry(kind=MasterWeightsState, field="residual", role=Role.RESIDUAL)
     return [
         blank._replace(value=x, path=path, codec=master_codec_of(dtype_of(x)))
-        for part in find_parts(state, MasterWeightsState)
-        for path, x in with_paths(part.residual)
+        for substate in find_substates(state, MasterWeightsState)
+        for path, x in with_paths(substate.residual)
         if not is_absent(x)
     ]
 
 
-def find_parts(state: Tree, kind: type[_Part] | tuple[type, ...]) -> list[_Part]:
-    """The outermost parts of this class, with arrays in place of any NNX variables."""
+def find_substates(state: Tree, kind: type[_Substate] | tuple[type, ...]) -> list[_Substate]:
+    """The outermost sub-states of this class, with arrays in place of any NNX variables."""
 
     def is_found(x: object) -> bool:
         if isinstance(x, Mapping) and "rounding_step" in x:
@@ -222,14 +222,14 @@ def find_parts(state: Tree, kind: type[_Part] | tuple[type, ...]) -> list[_Part]
     return [node for node in jax.tree.leaves(state, is_leaf=is_found) if is_found(node)]
 
 
-def require_parts(state: Tree, kind: type[_Part], made_by: str) -> list[_Part]:
-    if found := find_parts(state, kind):
+def require_substates(state: Tree, kind: type[_Substate], made_by: str) -> list[_Substate]:
+    if found := find_substates(state, kind):
         return found
     raise ValueError(f"`state` holds no {kind.__name__}. Pass the state of {made_by}.")
 
 
-def _fields(part: Tree) -> list[tuple[str, Tree]]:
-    children = jax.tree.leaves_with_path(part, is_leaf=lambda x: x is not part)
+def _fields(substate: Tree) -> list[tuple[str, Tree]]:
+    children = jax.tree.leaves_with_path(substate, is_leaf=lambda x: x is not substate)
     return [(jax.tree_util.keystr(path, simple=True), x) for path, x in children]
 
 

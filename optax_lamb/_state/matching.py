@@ -16,7 +16,9 @@ from optax_lamb._base.trees import Path
 from optax_lamb._format import MomentumSgdState, TrustRatioState
 from optax_lamb._state.entries import Entry, Role, can_join_late, is_optax
 
-WRONG_TX = "Give `tx` the same parts and leaves as the old optimizer, or start afresh with `init`."
+WRONG_TX = (
+    "Give `tx` the same transforms and leaves as the old optimizer, or start afresh with `init`."
+)
 Pairs = dict[int, int]  # For the index of a new entry, the index of the old one that fills it.
 _COUNTS = (Role.COUNT, Role.SEED)
 
@@ -25,16 +27,16 @@ def match(old: list[Entry], new: list[Entry], param_paths: set[Path]) -> Pairs:
     """Pairs everything but the residuals and the flat log of ratios, which are made anew."""
     pairs = _pair_by_name(old, new)
     _refuse_leftovers(old, pairs)
-    continued_parts = {new[at].part for at in pairs}
+    continued_substates = {new[at].substate for at in pairs}
     pairs = {at: i for at, i in pairs.items() if _can_convert(old[i], new[at])}
-    pairs = _counts_for_new_parts(old, new, pairs) | pairs
+    pairs = _counts_for_new_substates(old, new, pairs) | pairs
     _refuse_lost_counts(old, new, pairs)
     for at, entry in enumerate(new):
         if at not in pairs and entry.role in (Role.LEARNED, Role.COPY):
-            # A part may start afresh only as a whole, and only if it keeps no more than a few
+            # A sub-state may start afresh only as a whole, and only if it keeps no more than a few
             # numbers or is a wrapper that can join late.
             is_moment = not can_join_late(entry.kind) and _is_per_element(entry, param_paths)
-            if is_moment or entry.part in continued_parts:
+            if is_moment or entry.substate in continued_substates:
                 raise ValueError(f"The state lacks {entry}, which `tx` needs. {WRONG_TX}")
     return pairs
 
@@ -102,24 +104,25 @@ def _is_per_element(entry: Entry, param_paths: set[Path]) -> bool:
     return _holds_floats(entry) and (np.ndim(entry.value) > 0 or entry.path in param_paths)
 
 
-def _counts_for_new_parts(old: list[Entry], new: list[Entry], pairs: Pairs) -> Pairs:
+def _counts_for_new_substates(old: list[Entry], new: list[Entry], pairs: Pairs) -> Pairs:
     """An old count for each new one, whatever their names.
 
     Optax counts steps once for the moments and once for each schedule, and we count once for all.
-    So a new part takes the count of the old parts that its arrays come from, or else the run's.
+    So a new sub-state takes the count of the old sub-states that its arrays come from, or else the
+    run's.
     """
-    source_parts, new_averages = collections.defaultdict(set), set()
+    source_substates, new_averages = collections.defaultdict(set), set()
     for at, entry in enumerate(new):
         if at in pairs:
-            source_parts[entry.part].add(old[pairs[at]].part)
+            source_substates[entry.substate].add(old[pairs[at]].substate)
         elif entry.role is Role.LEARNED and is_trainable(entry.value):
             # The count of a new average corrects its bias, so it must start at 0 with the average.
-            new_averages.add(entry.part)
+            new_averages.add(entry.substate)
     old_counts = [i for i, entry in enumerate(old) if entry.role is Role.COUNT]
     found: Pairs = {}
     for at, entry in enumerate(new):
-        if entry.role in _COUNTS and entry.part not in new_averages:
-            counts = [i for i in old_counts if old[i].part in source_parts[entry.part]]
+        if entry.role in _COUNTS and entry.substate not in new_averages:
+            counts = [i for i in old_counts if old[i].substate in source_substates[entry.substate]]
             if counts := counts or _best_counts_of_run(old, entry.groups):
                 if entry.role is Role.COUNT:
                     _require_equal([old[i] for i in counts])

@@ -1,6 +1,6 @@
 """Lets the caller of `init` hear of an optimizer's options, which its state does not show.
 
-`convert_state` must know the new optimizer's rate and its bounds on the loss scale, and
+`convert_state` must know the new optimizer's learning rate and its bounds on the loss scale, and
 `with_master_weights` what storage its inner optimizer was given. That optimizer may lie deep inside
 Optax's wrappers, which pass nothing out but its state. So its `init` *announces* the options.
 """
@@ -16,7 +16,7 @@ from optax_lamb._base.formulas import Scalar
 
 
 class MasterOptions(NamedTuple):
-    """The options of a `MasterPart`, with their defaults."""
+    """The options of a `MasterManager`, with their defaults."""
 
     argument: str  # The name that the user knows `storage` by.
     storage: str | None = "float32"
@@ -32,9 +32,9 @@ class MasterOptions(NamedTuple):
 class SgdOptions(NamedTuple):
     """What `convert_state` must know to fill a `MomentumSgdState`."""
 
-    rate_at: Callable[[Array], Scalar]  # The rate after so many steps.
+    learning_rate_at: Callable[[Array], Scalar]  # The learning rate after so many steps.
     lr_in_momentum: bool
-    is_scheduled: bool  # Whether the rate or the decay depends on the count.
+    is_scheduled: bool  # Whether the learning rate or the decay depends on the count.
 
 
 class ScaleBounds(NamedTuple):
@@ -50,7 +50,9 @@ _LISTENERS: ContextVar[tuple[_Heard, ...]] = ContextVar("listeners", default=())
 
 
 def announce(scalar: Array, options: Options) -> None:
-    """`scalar` is a new array of the state that `init` will return. It tells whose they are."""
+    """`scalar` is a new array of the state that `init` will return. Its identity links the
+    options to their sub-state.
+    """
     for heard in _LISTENERS.get():
         heard.append((scalar, options))
 

@@ -1,6 +1,6 @@
 """Comparing a saved state with the target of a restore.
 
-A checkpoint's metadata has no classes, so the parts of a state are known here by their fields.
+A checkpoint's metadata has no classes, so the sub-states of a state are known here by their fields.
 """
 
 from collections.abc import Mapping

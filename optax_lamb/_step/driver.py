@@ -21,9 +21,9 @@ from jax.typing import DTypeLike
 from optax_lamb._analysis import refusals
 from optax_lamb._analysis.contents import FROM_MASTER
 from optax_lamb._base import checks, leaf_options
-from optax_lamb._base.arrays import dtype_of, is_half, on_device, sharded_like
+from optax_lamb._base.arrays import dtype_of, is_16bit, on_device, sharded_like
 from optax_lamb._base.leaf_options import Layout, PerLeaf
-from optax_lamb._base.randomness import Dice, Key, position_bits, salt, step_seed
+from optax_lamb._base.randomness import Key, NoiseSource, position_bits, salt, step_seed
 from optax_lamb._base.trees import Params, Tree, is_absent, with_paths
 from optax_lamb._base.xla_hints import widen_exactly, zeros_like
 from optax_lamb._format import MasterWeightsState, TrustRatioState, leaf_ids
@@ -36,7 +36,7 @@ from optax_lamb._storage.buffers import BufferCodec
 from optax_lamb._storage.masters import NO_STEP, MasterCodec
 
 
-class MasterPart:
+class MasterManager:
     """Owns a `MasterWeightsState`, which holds the rest of the optimizer's state inside it."""
 
     def __init__(
@@ -54,13 +54,17 @@ class MasterPart:
         self.options = MasterOptions(argument, storage, dtype_name, dithers)
 
     def first_residuals(self, tree: Params) -> dict[str, Array]:
-        half = {name: x for name, x in tree.floats.items() if is_half(x)}
+        leaves_16bit = {name: x for name, x in tree.floats.items() if is_16bit(x)}
         if (dtype := self.codec.residual_dtype) is None:
             return {}
         if not (self.codec.dithers and self.codec.dithers_at_start):
-            return {name: zeros_like(x, dtype) for name, x in half.items()}
-        shapes = {k: jnp.zeros_like(x) for k, x in half.items() if type(x) is jax.ShapeDtypeStruct}
-        return {k: _dithered_start(self.codec, on_device(x)) for k, x in (half | shapes).items()}
+            return {name: zeros_like(x, dtype) for name, x in leaves_16bit.items()}
+        shapes = {
+            k: jnp.zeros_like(x) for k, x in leaves_16bit.items() if type(x) is jax.ShapeDtypeStruct
+        }
+        return {
+            k: _dithered_start(self.codec, on_device(x)) for k, x in (leaves_16bit | shapes).items()
+        }
 
     def init(
         self, tree: Params, inner_state: Tree, residuals: dict[str, Array] | None = None
@@ -88,14 +92,14 @@ class MasterPart:
         return MasterWeightsState(field, optax.safe_increment(state.rounding_step), inner_state)
 
     def _residual_dtype(self, param: Array) -> np.dtype | None:
-        return self.codec.residual_dtype if is_half(param) else None
+        return self.codec.residual_dtype if is_16bit(param) else None
 
 
 def _refuse_widened_leaves(tree: Params, residuals: Tree) -> None:
-    """Only a half-precision leaf gets a residual, so any other that has one has changed."""
+    """Only a 16-bit leaf gets a residual, so any other that has one has changed."""
     kept = {path for path, x in with_paths(residuals) if not is_absent(x)}
     for name, param in tree.floats.items():
-        if tree.paths[name] in kept and not is_half(param):
+        if tree.paths[name] in kept and not is_16bit(param):
             raise ValueError(
                 f"Leaf '{name}' is {dtype_of(param)}, but its dtype had 16 bits when the state was "
                 "made. To load float32 weights into a 16-bit model, use `set_master_params`. To "
@@ -111,7 +115,7 @@ def _dithered_start(codec: MasterCodec, param: Array) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class BufferPart:
+class BufferManager:
     """Owns a named tuple of a `count` and then some fields that are shaped like the parameters."""
 
     state_class: Any
@@ -127,8 +131,10 @@ class BufferPart:
         )
         return self.state_class(jnp.zeros((), jnp.int32), *fields)
 
-    def read(self, tree: Params, state: Tree) -> tuple[dict[str, dict[str, Array]], Dice | None]:
-        """The buffers by field and then by leaf, and this step's dice, if it needs any."""
+    def read(
+        self, tree: Params, state: Tree
+    ) -> tuple[dict[str, dict[str, Array]], NoiseSource | None]:
+        """The buffers by field and then by leaf, and this step's noise source, if it needs any."""
         checks.state(state, self.state_class)
         self._check_leaves(tree)
         fields = {
@@ -137,7 +143,7 @@ class BufferPart:
         }
         if not self.codec.is_random:
             return fields, None
-        return fields, Dice.for_step(self.key, state.count, self.codec.steps_per_seed)
+        return fields, NoiseSource.for_step(self.key, state.count, self.codec.steps_per_seed)
 
     def write(self, tree: Params, state: Tree, results: TreeResult) -> Tree:
         fields = (
@@ -161,7 +167,7 @@ class BufferPart:
         return {field: functools.partial(dtype_for, index) for index, field in fields}
 
 
-class RatioPart(NamedTuple):
+class RatioManager(NamedTuple):
     """Owns a `TrustRatioState`."""
 
     layer_axes: PerLeaf
@@ -241,9 +247,9 @@ def _layer_shapes(layouts: dict[str, Layout]) -> dict[str, tuple[int, ...]]:
 
 def drive(
     rule_at: Callable[[Array], Rule],
-    buffers: BufferPart,
-    masters: MasterPart | None = None,
-    ratios: RatioPart | None = None,
+    buffers: BufferManager,
+    masters: MasterManager | None = None,
+    ratios: RatioManager | None = None,
     decay_mask: PerLeaf = None,
     codec_without_masters: MasterCodec | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -267,13 +273,13 @@ def drive(
         residuals, seed = masters.read(tree, state) if masters else ({}, None)
         inner = state.inner_state if masters else state
         buffer_state, ratio_state = checks.state(inner, tuple) if ratios else (inner, None)
-        fields, dice = buffers.read(tree, buffer_state)
+        fields, noise_source = buffers.read(tree, buffer_state)
         rule = rule_at(buffer_state.count)
         mask = leaf_options.mask(tree, decay_mask, "mask")
         decaying = {name for name in mask if mask[name] and rule.weight_decay is not None}
         layouts = ratios.read(tree, ratio_state, decaying) if ratios else {}
 
-        stages = Stages(rule, codec, seed, buffers.codec, dice)
+        stages = Stages(rule, codec, seed, buffers.codec, noise_source)
         results = step_leaves(stages, tree, grads, skip, residuals, fields, decaying, layouts)
 
         inner = buffers.write(tree, buffer_state, results)
@@ -304,10 +310,10 @@ def step_leaves(
 ) -> TreeResult:
     """Steps each leaf that has a gradient. Those that have a layout get a trust ratio."""
     codec, leaves = stages.master_codec, {}
-    seed, dice = stages.master_seed, stages.buffer_dice
+    seed, noise_source = stages.master_seed, stages.buffer_noise
     for name, grad in grads.items():
         param = tree.floats[name]
-        if codec and is_half(param):
+        if codec and is_16bit(param):
             _check_update_dtype(codec.update_dtype, name, dtype_of(param))
         leaves[name] = Leaf(
             param,
@@ -315,7 +321,9 @@ def step_leaves(
             residuals.get(name),
             tuple(field[name] for field in buffer_fields.values()),
             master_salt=None if seed is None else salt(name, "param"),
-            buffer_salts=() if dice is None else tuple(salt(name, x) for x in buffer_fields),
+            buffer_salts=()
+            if noise_source is None
+            else tuple(salt(name, x) for x in buffer_fields),
             decays=name in decaying,
             layout=layouts.get(name),
         )
@@ -323,7 +331,7 @@ def step_leaves(
     for name, leaf in leaves.items():
         new = results.leaves[name]
         skip.report_handled((leaf.residual, leaf.buffers), (new.residual, new.buffers))
-        if codec and is_half(leaf.value):
+        if codec and is_16bit(leaf.value):
             if codec.option:  # It keeps a master, or rounds without bias.
                 new = new._replace(update=checkpoint_name(new.update, FROM_MASTER))
                 results.leaves[name] = new

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optax_lamb._base.arrays import is_half, sharded_like
+from optax_lamb._base.arrays import is_16bit, sharded_like
 from optax_lamb._base.formulas import Scalar, cast_like
 from optax_lamb._base.leaf_options import Layout
-from optax_lamb._base.randomness import Dice
+from optax_lamb._base.randomness import NoiseSource
 from optax_lamb._base.xla_hints import salted
 from optax_lamb._storage.buffers import WIDE, Arrays, BufferCodec
 from optax_lamb._storage.masters import MasterCodec, decode_master, old_if_skipped
@@ -91,7 +91,7 @@ class Rule(Record):
 
 
 class Leaf(Record):
-    """A parameter and its part of the state, as they are stored.
+    """A parameter and its arrays in the state, as they are stored.
 
     It has no name, so that all leaves with the same types and options share one trace.
     """
@@ -132,14 +132,14 @@ class Stages(Record):
     master_codec: MasterCodec | None = static(None)  # None leaves the steps in full precision.
     master_seed: Array | None = None  # None unless that codec rounds at random.
     buffer_codec: BufferCodec = static(WIDE)
-    buffer_dice: Dice | None = None  # None unless that codec rounds at random.
+    buffer_noise: NoiseSource | None = None  # None unless that codec rounds at random.
     skip: Array | None = None  # True if loss scaling skips this step.
 
     def update_buffers(self, leaf: Leaf) -> Leaf:
         if not leaf.buffers:
             return leaf
         rule, x = self._decode(leaf)
-        encoded = _encode_buffers(self._codec_for(leaf), rule.new_buffers(x), self._dice_for(leaf))
+        encoded = _encode_buffers(self._codec_for(leaf), rule.new_buffers(x), self._noise_for(leaf))
         pairs = zip(leaf.buffers, encoded, strict=True)
         buffers = tuple(
             old_if_skipped(self.skip, old, sharded_like(new, old)) for old, new in pairs
@@ -159,7 +159,7 @@ class Stages(Record):
         step = rule.step(x, cast_like(x.weight, 1.0 if measure is None else measure))
         if self.master_codec is None:
             return LeafResult(step, None, leaf.buffers)
-        if not is_half(leaf.value):
+        if not is_16bit(leaf.value):
             return LeafResult(sharded_like(step, leaf.value), None, leaf.buffers)
         seed = None if self.master_seed is None else salted(self.master_seed, leaf.master_salt)
         update, residual = _encode_master(
@@ -170,11 +170,11 @@ class Stages(Record):
     def _codec_for(self, leaf: Leaf) -> BufferCodec:
         return self.buffer_codec.for_param(leaf.value)
 
-    def _dice_for(self, leaf: Leaf) -> list[Dice]:
-        if self.buffer_dice is None:
+    def _noise_for(self, leaf: Leaf) -> list[NoiseSource]:
+        if self.buffer_noise is None:
             return []
-        seed, step = self.buffer_dice
-        return [Dice(salted(seed, salt), step) for salt in leaf.buffer_salts]
+        seed, step = self.buffer_noise
+        return [NoiseSource(salted(seed, salt), step) for salt in leaf.buffer_salts]
 
     def _decode(self, leaf: Leaf, for_norm: bool = False) -> tuple[Rule, Values]:
         """The rule as it applies to this leaf, and the leaf's values."""
@@ -191,7 +191,7 @@ class Stages(Record):
         return cast_like(weight, rule), Values(weight, grad, buffers, old_buffers)
 
 
-# The codecs are most of what there is to trace, and every pass of every order of work calls them.
+# The codecs are most of what there is to trace, and every pass of every schedule calls them.
 # These wrappers trace them once for each type of leaf. Being inlined, they leave no mark on XLA.
 
 
@@ -201,8 +201,10 @@ def _decode_buffers(codec: BufferCodec, stored: Arrays, dtype: np.dtype, for_nor
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def _encode_buffers(codec: BufferCodec, values: Arrays, dice: Sequence[Dice]) -> Arrays:
-    return codec.encode(values, dice)
+def _encode_buffers(
+    codec: BufferCodec, values: Arrays, noise_source: Sequence[NoiseSource]
+) -> Arrays:
+    return codec.encode(values, noise_source)
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)

@@ -17,7 +17,7 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from optax_lamb._base.arrays import is_half, is_on_one_device, varying_axes, widen
+from optax_lamb._base.arrays import is_16bit, is_on_one_device, varying_axes, widen
 from optax_lamb._base.formulas import root, square
 from optax_lamb._base.leaf_options import Layout
 from optax_lamb._base.xla_hints import by_platform, opaque
@@ -153,7 +153,7 @@ def _squares(stages: Stages, leaf: Leaf, share_master: bool = False) -> list[Arr
     If both passes used one decoded master, XLA would store it in between. So unless the caller has
     room for that, the first pass decodes its own, from arrays that XLA cannot recognise.
     """
-    if is_half(leaf.value) and not share_master:
+    if is_16bit(leaf.value) and not share_master:
         leaf = leaf.replace(**opaque({"value": leaf.value, "residual": leaf.residual}))
     return [square(x) for x in stages.norm_operands(leaf)]
 
@@ -187,8 +187,8 @@ def _between_passes(measures: Array, leaves: list[Leaf]) -> tuple[Array, list[Le
 
 _RUN = 8  # The elements in a partial sum. Shorter runs need more scratch; longer ones are slower.
 _LANES = 8  # The elements of a run lie this far apart, so that one vector adds this many runs.
-_STACK = 16  # The number of small leaves that are stacked into one array.
-_STACKING_COST = 2**13  # Stacking a leaf takes about as long as a step on this many elements.
+_BUNDLE = 16  # The number of small leaves in a *bundle*, which is stepped as one array.
+_BUNDLING_COST = 2**13  # Bundling a leaf takes about as long as a step on this many elements.
 # To fuse a computation, XLA needs a bit for each pair of its operations. With buffers that are slow
 # to decode, a leaf has over 300 operations, and this many leaves then take a gigabyte.
 _MOST_SLOW_LEAVES = 256
@@ -205,18 +205,18 @@ def _can_take_turns(groups: list[list[Leaf]]) -> bool:
 
 
 def _run_on_cpu(stages: Stages, groups: list[list[Leaf]]) -> list[GroupResult]:
-    token, stacks_pay = opaque(jnp.float32(1)), _stacks_pay(groups)
-    # Stacks and `_run_apart` both keep a program small enough to compile, but slow its steps down.
-    must_stack = _are_too_many(stages, groups)
-    is_too_long = _are_too_many(stages, [group for group in groups if not _can_stack(group)])
+    token, bundles_pay = opaque(jnp.float32(1)), _bundles_pay(groups)
+    # Bundles and `_run_apart` both keep a program small enough to compile, but slow its steps down.
+    must_bundle = _are_too_many(stages, groups)
+    is_too_long = _are_too_many(stages, [group for group in groups if not _can_bundle(group)])
     found = []
     for group in groups:
         count, turns = len(group), []
-        if _can_stack(group) and (must_stack or (stacks_pay and group[0].layout)):
-            for start in range(0, count, _STACK):
-                # The last stack is filled up with repeats, so that it needs no program of its own.
-                stack = [group[i % count] for i in range(start, start + _STACK)]
-                result, token = _run_stack(stages, stack, token)
+        if _can_bundle(group) and (must_bundle or (bundles_pay and group[0].layout)):
+            for start in range(0, count, _BUNDLE):
+                # The last bundle is filled up with repeats, so that it needs no program of its own.
+                bundle = [group[i % count] for i in range(start, start + _BUNDLE)]
+                result, token = _run_bundle(stages, bundle, token)
                 turns.append(result)
         else:
             for leaf in group:
@@ -232,44 +232,44 @@ def _are_too_many(stages: Stages, groups: list[list[Leaf]]) -> bool:
     return stages.buffer_codec.decodes_slowly and sum(map(len, groups)) > _MOST_SLOW_LEAVES
 
 
-def _can_stack(group: list[Leaf]) -> bool:
-    """Whether the group has enough small leaves, on one device: a stack has only one sharding."""
+def _can_bundle(group: list[Leaf]) -> bool:
+    """Whether the group has enough small leaves, on one device: a bundle has only one sharding."""
     first = group[0]
-    is_many = len(group) > _STACK // 2
+    is_many = len(group) > _BUNDLE // 2
     return is_many and _is_small(first.value) and is_on_one_device(first.value)
 
 
-def _stacks_pay(groups: list[list[Leaf]]) -> bool:
-    """Whether small leaves are so little of the tree that stacking them adds under 1/16 to a step.
+def _bundles_pay(groups: list[list[Leaf]]) -> bool:
+    """Whether small leaves are so little of the tree that bundling them adds under 1/16 to a step.
 
-    A stack is far less to compile than its leaves, but they must be copied in and out on every
+    A bundle is far less to compile than its leaves, but they must be copied in and out on every
     step. That is worth it for the biases of a large model, and not if the tree is mostly biases.
     """
-    stacked = sum(len(group) for group in groups if _can_stack(group))
+    bundled = sum(len(group) for group in groups if _can_bundle(group))
     elements = sum(len(group) * np.size(group[0].value) for group in groups)
-    return 16 * stacked * _STACKING_COST <= elements
+    return 16 * bundled * _BUNDLING_COST <= elements
 
 
 @jax.jit
-def _run_stack(stages: Stages, leaves: list[Leaf], token: Array) -> tuple[GroupResult, Array]:
-    """One turn for `_STACK` small leaves, as a single array."""
+def _run_bundle(stages: Stages, leaves: list[Leaf], token: Array) -> tuple[GroupResult, Array]:
+    """One turn for `_BUNDLE` small leaves, as a single array."""
 
     @jax.jit
     def run() -> GroupResult:
-        stack = jax.tree.map(lambda *arrays: jnp.stack(arrays), *leaves)
-        return jax.vmap(lambda leaf: _run_leaf(stages, leaf, token)[0])(stack)
+        bundle = jax.tree.map(lambda *arrays: jnp.stack(arrays), *leaves)
+        return jax.vmap(lambda leaf: _run_leaf(stages, leaf, token)[0])(bundle)
 
     # The condition is always true. But XLA does not fuse across it, and would otherwise repeat the
-    # whole work in each loop that copies one leaf's result out of the stack.
-    (stack,), measures = lax.cond(token > 0, run, lambda: optax.tree.zeros_like(run.eval_shape()))
+    # whole work in each loop that copies one leaf's result out of the bundle.
+    (bundle,), measures = lax.cond(token > 0, run, lambda: optax.tree.zeros_like(run.eval_shape()))
 
     def result_at(place: Array) -> LeafResult:
-        return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, place, keepdims=False), stack)
+        return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, place, keepdims=False), bundle)
 
     # If XLA knew the places, it would compile different loops for each one.
-    results = [result_at(place) for place in opaque(list(np.arange(_STACK, dtype=np.uint32)))]
+    results = [result_at(place) for place in opaque(list(np.arange(_BUNDLE, dtype=np.uint32)))]
     if measures is None:
-        return GroupResult(results, None), _token_after(stack.update)
+        return GroupResult(results, None), _token_after(bundle.update)
     return GroupResult(results, measures[:, 0]), _token_after(measures)
 
 

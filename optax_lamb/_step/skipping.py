@@ -8,7 +8,7 @@ import jax
 import optax
 from jax import Array
 
-from optax_lamb._base.arrays import is_half, is_trainable, narrow, sharded_like
+from optax_lamb._base.arrays import is_16bit, is_trainable, narrow, sharded_like
 from optax_lamb._base.trees import Tree
 from optax_lamb._storage.masters import NO_STEP, old_if_skipped
 
@@ -39,7 +39,7 @@ def _keep_type(old: Array, new: Array) -> Array:
     """
     if is_trainable(old):
         new = sharded_like(new, old)
-    return narrow(new, old.dtype) if is_half(old) and new.dtype != old.dtype else new
+    return narrow(new, old.dtype) if is_16bit(old) and new.dtype != old.dtype else new
 
 
 class Skip:

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from optax_lamb._base.arrays import (
-    HALF_DTYPES,
+    DTYPES_16BIT,
     dtype_of,
     is_complex,
     narrow,
@@ -20,7 +20,7 @@ from optax_lamb._base.arrays import (
     wide_dtype,
 )
 from optax_lamb._base.formulas import Scalar
-from optax_lamb._base.randomness import Dice
+from optax_lamb._base.randomness import NoiseSource
 from optax_lamb._base.xla_hints import cast_buffer
 
 Arrays = tuple[Array, ...]
@@ -40,16 +40,16 @@ class BufferCodec:
     stored_dtype: ClassVar[np.dtype]
     state_class: ClassVar[Any] = None
     serves: ClassVar[tuple[str, ...]] = ("moments", "trace")
-    is_random: ClassVar[bool] = False  # Whether `encode` needs dice.
-    steps_per_seed: ClassVar[int] = 1  # More than 1 for `Dice.roll_pair`.
+    is_random: ClassVar[bool] = False  # Whether `encode` needs noise.
+    steps_per_seed: ClassVar[int] = 1  # More than 1 for `NoiseSource.draw_pair`.
     decodes_slowly: ClassVar[bool] = False  # In so many operations that XLA is loath to fuse them.
 
     def decode(self, stored: Arrays, for_norm: bool = False) -> Arrays:
         """The buffers, in any floating-point dtype. `for_norm` is true in LAMB's first pass."""
         return stored
 
-    def encode(self, values: Arrays, dice: Sequence[Dice]) -> Arrays:
-        """The arrays to keep after a step. A random codec gets dice for each of them."""
+    def encode(self, values: Arrays, noise_source: Sequence[NoiseSource]) -> Arrays:
+        """The arrays to keep after a step. A random codec gets a noise source for each of them."""
         return self.store(values)
 
     def store(self, values: Arrays) -> Arrays:
@@ -92,7 +92,7 @@ class NearestBuffers(BufferCodec):
 
     @property
     def is_biased(self) -> bool:
-        return self.dtype in HALF_DTYPES
+        return self.dtype in DTYPES_16BIT
 
 
 WIDE = NearestBuffers()  # The default, which loses nothing.
@@ -110,12 +110,12 @@ class _StochasticBuffers(BufferCodec):
 
     is_random = True
 
-    def encode(self, values: Arrays, dice: Sequence[Dice]) -> Arrays:
-        def rounded(x: Array, own_dice: Dice) -> Array:
-            x = round_with_noise(x.astype(jnp.float32), self.stored_dtype, own_dice.roll(x.shape))
+    def encode(self, values: Arrays, noise_source: Sequence[NoiseSource]) -> Arrays:
+        def rounded(x: Array, own_source: NoiseSource) -> Array:
+            x = round_with_noise(x.astype(jnp.float32), self.stored_dtype, own_source.draw(x.shape))
             return cast_buffer(x, self.stored_dtype)
 
-        return tuple(map(rounded, values, dice))
+        return tuple(map(rounded, values, noise_source))
 
     def without_noise(self) -> BufferCodec:
         return NearestBuffers(self.stored_dtype)

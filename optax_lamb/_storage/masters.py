@@ -3,12 +3,12 @@
 The parameter is the master rounded to 16 bits, and the *residual* in the state holds the rest.
 
 Pretrained weights start exactly on their masters. Rounded to nearest, none would change until its
-master had moved by half a gap, and the model would lag behind. *Dither* makes the parameters change
+master had moved by half a ULP, and the model would lag behind. *Dither* makes the parameters change
 at different times, so that on average they follow even the smallest move. Each codec with a
 residual has its own way to do that.
 
 Users prune, project and load weights without telling the optimizer. So a residual counts only if it
-can belong to its parameter: the master that they make must lie within a gap of it, and the
+can belong to its parameter: the master that they make must lie within a ULP of it, and the
 parameter must not be zero. In return, a codec gives a parameter of zero only to a master of zero.
 
 The optimizer cannot set a parameter. It returns an update, which the user adds. A 16-bit update
@@ -135,7 +135,7 @@ class MasterCodec:
 
         The master lies on either side of `param` with equal chance, and evenly up to the point
         where it would round to a neighbour. A small move then carries it past that point with a
-        chance of the move over the gap on that side, even at a power of two.
+        chance of the move over the ULP on that side, even at a power of two.
 
         `param` may be a placeholder, so the residual must also suit the weight that replaces it.
         """
@@ -167,7 +167,7 @@ class StochasticWeights(MasterCodec):
     is_random = True
 
     def update_for(self, move: Move) -> Array:
-        # Where the step nearly cancels the weight, the gaps around the result are much finer than
+        # Where the step nearly cancels the weight, the ULPs around the result are much finer than
         # a 16-bit update can resolve. There we round the step and not the result. That has no bias
         # either, because adding such a step is exact.
         assert move.seed is not None
@@ -207,10 +207,10 @@ class FloatResidual(MasterCodec):
 
     With dither, each position has its own fixed threshold between two 16-bit values, at which the
     parameter changes from one to the other. The thresholds are spread evenly, so when the masters
-    move by a twentieth of a gap, one parameter in twenty moves by a whole gap. Without dither,
+    move by a twentieth of a ULP, one parameter in twenty moves by a whole ULP. Without dither,
     every threshold lies halfway. The master is exact either way.
 
-    So a residual is usually under a gap. After a miss it is not, and then looks like a stale one
+    So a residual is usually under a ULP. After a miss it is not, and then looks like a stale one
     that was left from another parameter. To tell them apart, a miss is *sealed*: its lowest bits
     are replaced with a hash of its parameter.
     """
@@ -223,14 +223,14 @@ class FloatResidual(MasterCodec):
         unsealed = residual.view(jnp.uint32) ^ _seal(param)
         seal_fits = unsealed << (32 - _SEAL_BITS) == 0
         miss = jnp.where(seal_fits, pass_gradient(unsealed.view(jnp.float32), residual), 0)
-        rest = jnp.where(_is_within_a_gap(residual, param, dtype), residual, miss)
+        rest = jnp.where(_is_within_one_ulp(residual, param, dtype), residual, miss)
         return jnp.where(param == 0, param, param + rest)
 
     def split(self, master: Array, param: Array, dtype: np.dtype) -> Array:
         rest = master - param
         bits = (rest.view(jnp.uint32) >> _SEAL_BITS << _SEAL_BITS) | _seal(param)
         sealed = jnp.where(jnp.isfinite(rest), pass_gradient(bits.view(jnp.float32), rest), 0)
-        return jnp.where(_is_within_a_gap(rest, param, dtype), rest, sealed)
+        return jnp.where(_is_within_one_ulp(rest, param, dtype), rest, sealed)
 
     def nearest_param(self, master: Array, dtype: np.dtype) -> Array:
         return super().nearest_param(away_from_zero(master, dtype), dtype)
@@ -243,9 +243,9 @@ class FloatResidual(MasterCodec):
             end = self.nearest_param(move.master, move.dtype)
         update = move.update_to(end)
         # A parameter of 0 loses its residual. If rounding the update would land there by accident,
-        # stop one gap short.
-        gap = np.uint32(2 ** extra_bits(move.update_dtype))
-        shorter = (update.view(jnp.uint32) - gap).view(jnp.float32)
+        # stop one ULP short.
+        ulp = np.uint32(2 ** extra_bits(move.update_dtype))
+        shorter = (update.view(jnp.uint32) - ulp).view(jnp.float32)
         lands_on_zero = (update == -move.param) & (end != 0)
         return pass_gradient(jnp.where(lands_on_zero, shorter, update), update)
 
@@ -255,14 +255,14 @@ def _seal(param: Array) -> Array:
     return jnp.maximum(param.view(jnp.uint32) * np.uint32(0x9E3779B1) >> (32 - _SEAL_BITS), 1)
 
 
-def _is_within_a_gap(residual: Array, param: Array, dtype: np.dtype) -> Array:
+def _is_within_one_ulp(residual: Array, param: Array, dtype: np.dtype) -> Array:
     """Whether `param + residual` lies no further out than a neighbour of `param` in `dtype`.
 
-    It is cheaper to ask float32 a like question: shrink the residual so that a gap becomes half of
+    It is cheaper to ask float32 a like question: shrink the residual so that a ULP becomes half of
     float32's own, and see if adding it changes the parameter.
     """
     is_within = param + residual * 2.0 ** -(extra_bits(dtype) + 1) == param
-    if dtype == jnp.float16:  # Among its subnormals, the gaps stop shrinking with the value.
+    if dtype == jnp.float16:  # Among its subnormals, the ULPs stop shrinking with the value.
         is_within |= abs(residual) <= F16_SMALLEST
     return is_within
 
@@ -272,7 +272,7 @@ def _is_within_a_gap(residual: Array, param: Array, dtype: np.dtype) -> Array:
 # Every such integer gives a master that rounds to the parameter, so a stale residual does no harm.
 # For the same reason no integer can hold a miss, which is lost. Nor is there room for the
 # thresholds of the float32 residual, so these codecs dither by starting each master up to half a
-# gap from its parameter.
+# ULP from its parameter.
 #
 # An *offset* counts the float32 values that the master lies further from zero than the parameter.
 
@@ -299,7 +299,7 @@ class SplitResidual(MasterCodec):
 
 
 class ByteResidual(MasterCodec):
-    """Keeps how many 256ths of a gap the master lies further from zero than the parameter.
+    """Keeps how many 256ths of a ULP the master lies further from zero than the parameter.
 
     It rounds the master to those 256ths at random, so that even smaller steps add up.
     """
@@ -326,8 +326,8 @@ class ByteResidual(MasterCodec):
         noise = NEAREST if seed is None else random_bits(seed, master.shape)
         more_bits: Array | int = 8
         if dtype == jnp.float16:
-            # A parameter of zero has no residual, so a master within half a gap of zero cannot be
-            # stored. It is rounded to zero or to that half gap.
+            # A parameter of zero has no residual, so a master within half a ULP of zero cannot be
+            # stored. It is rounded to zero or to that half ULP.
             more_bits = jnp.where(abs(master) < F16_SMALLEST / 2, np.uint32(1), np.uint32(8))
         return round_with_noise(master, dtype, noise, more_bits)
 
@@ -359,13 +359,13 @@ def _offset_between(param: Array, master: Array, dtype: np.dtype) -> Array:
     lift = subnormal_lift(param, dtype)
     magnitude = jnp.maximum(jnp.where(param < 0, -master, master) + lift, 0)
     offset = abs(magnitude).view(jnp.int32) - (abs(param) + lift).view(jnp.int32)
-    return jnp.clip(offset, -_reach_towards_zero(param, dtype), _half_gap(dtype) - 1)
+    return jnp.clip(offset, -_reach_towards_zero(param, dtype), _half_ulp(dtype) - 1)
 
 
 def _random_offset(param: Array, noise: Array, dtype: np.dtype) -> Array:
     """An offset on either side with equal chance, and uniform over that side's whole reach."""
     offset = _random_signed_integer(param, noise, extra_bits(dtype))
-    has_double_reach = (offset < 0) & (_reach_towards_zero(param, dtype) > _half_gap(dtype))
+    has_double_reach = (offset < 0) & (_reach_towards_zero(param, dtype) > _half_ulp(dtype))
     return jnp.where(has_double_reach, 2 * offset + 1, offset)
 
 
@@ -384,8 +384,8 @@ def _master_with_magnitude(param: Array, magnitude: Array) -> Array:
     return pass_gradient(jnp.where((param != 0) & jnp.isfinite(param), master, param), param)
 
 
-def _half_gap(dtype: np.dtype) -> int:
-    """Half the gap between neighbours in `dtype`, as an offset."""
+def _half_ulp(dtype: np.dtype) -> int:
+    """Half the ULP between neighbours in `dtype`, as an offset."""
     return 2 ** (extra_bits(dtype) - 1)
 
 
@@ -395,7 +395,7 @@ def _reach_towards_zero(param: Array, dtype: np.dtype) -> Array | int:
     Two float16 values need twice the usual range: the smallest one, which stands for every master
     down to 0, and the smallest normal one, below which float32's values lie closer together.
     """
-    usual = _half_gap(dtype)
+    usual = _half_ulp(dtype)
     if dtype != jnp.float16:
         return usual
     reaches_further = (abs(param) == F16_SMALLEST) | (abs(param) == F16_SMALLEST_NORMAL)

@@ -25,7 +25,7 @@ from jax import Array, lax
 
 from optax_lamb._base.arrays import NEAREST, Noise, is_traced, narrow, with_sign
 from optax_lamb._base.formulas import Scalar
-from optax_lamb._base.randomness import Dice
+from optax_lamb._base.randomness import NoiseSource
 from optax_lamb._base.xla_hints import by_platform
 from optax_lamb._format import Packed2AdamState, PackedAdamState
 from optax_lamb._storage.buffers import USE_BFLOAT16, Arrays, BufferCodec
@@ -93,11 +93,11 @@ class Packed2Moments(BufferCodec):
             ratio += jnp.where(word == 0, 0, jnp.where(word & 1, _FLOOR, -_FLOOR))
         return with_sign(ratio * scale, word), scale * scale
 
-    def encode(self, values: Arrays, dice: Sequence[Dice]) -> Arrays:
+    def encode(self, values: Arrays, noise_source: Sequence[NoiseSource]) -> Arrays:
         mu, nu = (_without_derivative(x.astype(jnp.float32)) for x in values)
         ratio, scale = _ratio_and_scale(mu, nu)
-        ratio_noise, scale_noise = dice[0].roll_pair(mu.shape, self.steps_per_seed)
-        return (_pack(mu, ratio, scale, ratio_noise, _slowing_falls(scale_noise)),)
+        ratio_noise, scale_noise = noise_source[0].draw_pair(mu.shape, self.steps_per_seed)
+        return (_pack(mu, ratio, scale, ratio_noise, _debias_scale_noise(scale_noise)),)
 
     def store(self, values: Arrays) -> Arrays:
         mu, nu = (narrow(x, jnp.float32) for x in values)
@@ -145,7 +145,7 @@ def _ratio_and_scale(mu: Array, nu: Array) -> tuple[Array, Array]:
     return by_platform(plain=by_division, gpu=by_inverse_root)
 
 
-def _slowing_falls(noise: Array) -> Array:
+def _debias_scale_noise(noise: Array) -> Array:
     """Raises noise near zero by `k = 1/16`, so that a small fall of the scale is that much rarer.
 
     A step divides by the scale, and noise with no bias in a divisor lengthens the quotient. Let `g`

@@ -121,8 +121,8 @@ def test_each_platform_gets_its_own_order_and_only_tuned_ones_have_tricks(platfo
 
 def test_a_cpu_stacks_small_leaves_only_beside_large_ones():
     biases = {f"bias{i}": (64,) for i in range(32)}
-    assert "@_run_stack" not in program_for("cpu", ol.lamb(RATE), biases)
-    assert "@_run_stack" in program_for("cpu", ol.lamb(RATE), biases | {"table": (8192, 1024)})
+    assert "@_run_bundle" not in program_for("cpu", ol.lamb(RATE), biases)
+    assert "@_run_bundle" in program_for("cpu", ol.lamb(RATE), biases | {"table": (8192, 1024)})
 
 
 @pytest.mark.parametrize("factory", [ol.lamb, ol.adamw])
