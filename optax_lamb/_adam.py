@@ -5,14 +5,13 @@ import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-from optax_lamb._analysis.refusals import warn_of_missing_masters, wrap_the_chain
+from optax_lamb._analysis.refusals import warn_of_missing_masters
 from optax_lamb._base import checks
-from optax_lamb._base.arrays import is_16bit, is_complex
+from optax_lamb._base.arrays import is_complex
 from optax_lamb._base.formulas import Scalar, add_decay, square
 from optax_lamb._base.leaf_options import PerLeaf
 from optax_lamb._base.randomness import Key
 from optax_lamb._base.trees import Params, Tree
-from optax_lamb._state.options import MasterOptions
 from optax_lamb._step.driver import BufferManager, MasterManager, drive
 from optax_lamb._step.rule import Record, Rule, Values
 from optax_lamb._storage import registry
@@ -112,26 +111,6 @@ class AdamOptions:
                 )
 
         return BufferManager(codec.state_class, codec, checks.key(key), refuse_complex)
-
-
-def without_learning_rate(
-    tx: optax.GradientTransformationExtraArgs, options: MasterOptions
-) -> optax.GradientTransformationExtraArgs:
-    """Makes an optimizer with `learning_rate=None` refuse 16-bit leaves."""
-
-    def checked(params: Tree) -> Tree:
-        for name, param in Params(params).floats.items():
-            if is_16bit(param):
-                raise ValueError(
-                    f"With `learning_rate=None`, a later transform scales the steps, and those of "
-                    f"leaf '{name}' would never reach its master. " + wrap_the_chain([options])
-                )
-        return params
-
-    def update(updates: Tree, state: Tree, params: Tree = None, **_: object) -> tuple[Tree, Tree]:
-        return tx.update(updates, state, checked(params))
-
-    return optax.GradientTransformationExtraArgs(lambda params: tx.init(checked(params)), update)
 
 
 def scale_by_adam(
@@ -255,6 +234,7 @@ def adamw(
         return AdamWRule(options.at(count), nesterov_b1, rate, weight_decay=decay)
 
     moments = options.moments(moment_dtype, key, mu_dtype)
-    masters = MasterManager(master_weights, update_dtype, key, dither)
-    tx = drive(rule_at, moments, masters, decay_mask=mask)
-    return without_learning_rate(tx, masters.options) if learning_rate is None else tx
+    masters = MasterManager(
+        master_weights, update_dtype, key, dither, has_learning_rate=learning_rate is not None
+    )
+    return drive(rule_at, moments, masters, decay_mask=mask)

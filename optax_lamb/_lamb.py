@@ -6,7 +6,7 @@ import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-from optax_lamb._adam import Adam, AdamOptions, without_learning_rate
+from optax_lamb._adam import Adam, AdamOptions
 from optax_lamb._base import checks, formulas
 from optax_lamb._base.formulas import Bounds, Scalar, TrustLimits, add_decay, trust_ratio
 from optax_lamb._base.leaf_options import PerLeaf
@@ -157,8 +157,9 @@ def lamb(
         limits = bounds if always_adapt else bounds.only_while_decaying(decay)
         return rule_class(adam.at(count), rate, limits, weight_decay=decay)
 
-    masters = MasterManager(master_weights, update_dtype, key, dither)
+    masters = MasterManager(
+        master_weights, update_dtype, key, dither, has_learning_rate=learning_rate is not None
+    )
     ratios = RatioManager(layer_axes, axis_name, trust_mask, "trust_mask", always_adapt)
     moments = adam.moments(moment_dtype, key)
-    tx = drive(rule_at, moments, masters, ratios, decay_mask=mask)
-    return without_learning_rate(tx, masters.options) if learning_rate is None else tx
+    return drive(rule_at, moments, masters, ratios, decay_mask=mask)

@@ -10,13 +10,12 @@ from jax import Array
 
 from optax_lamb import _norms as norms
 from optax_lamb._analysis import refusals
-from optax_lamb._analysis.refusals import warn_of_missing_masters
 from optax_lamb._base import checks, formulas
 from optax_lamb._base.arrays import is_quantized, is_traced, is_trainable, widen
 from optax_lamb._base.formulas import Scalar
 from optax_lamb._base.trees import Params, Tree
-from optax_lamb._format import LossScaleState
-from optax_lamb._state.access import holds_one_of_our_optimizers
+from optax_lamb._format import LossScaleState, MasterWeightsState, MomentumSgdState
+from optax_lamb._state.entries import find_substates
 from optax_lamb._state.options import ScaleBounds, announce
 from optax_lamb._step.skipping import update_unless
 
@@ -80,8 +79,11 @@ def with_loss_scaling(
         # Separate arrays, because one buffer cannot be donated twice.
         finite, total, in_a_row = (jnp.zeros((), jnp.int32) for _ in range(3))
         scale, inner_state = jnp.array(initial_scale, jnp.float32), inner.init(params)
-        if not holds_one_of_our_optimizers(inner_state):
-            warn_of_missing_masters("with_loss_scaling", Params(params, allow_quantized=True))
+        # Without one of our optimizers, nobody has chosen how 16-bit leaves keep their small steps.
+        if not find_substates(inner_state, (MasterWeightsState, MomentumSgdState)):
+            refusals.warn_of_missing_masters(
+                "with_loss_scaling", Params(params, allow_quantized=True)
+            )
         announce(scale, bounds)
         return LossScaleState(scale, finite, total, in_a_row, inner_state)
 

@@ -1,7 +1,5 @@
 """Momentum SGD, in float32 or with the very roundings of Caffe2's float16 kernel."""
 
-import dataclasses
-
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -13,9 +11,8 @@ from optax_lamb._base.arrays import dtype_of, round_nearest
 from optax_lamb._base.formulas import Scalar, add_decay
 from optax_lamb._base.leaf_options import PerLeaf
 from optax_lamb._base.randomness import Key
-from optax_lamb._base.trees import Params
 from optax_lamb._format import MomentumSgdState
-from optax_lamb._state.options import SgdOptions, announce
+from optax_lamb._state.options import SgdOptions
 from optax_lamb._step.driver import BufferManager, MasterManager, drive
 from optax_lamb._step.rule import Rule, Values, static
 from optax_lamb._storage import registry
@@ -65,16 +62,6 @@ def momentum_rule(
     if not lr_in_momentum:
         raise ValueError("`fp32_update=False` is Caffe2's rule and needs `lr_in_momentum=True`.")
     return Fp16MomentumRule(0.0, momentum, nesterov)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _TraceManager(BufferManager):
-    options: SgdOptions
-
-    def init(self, tree: Params) -> MomentumSgdState:
-        state = super().init(tree)
-        announce(state.count, self.options)
-        return state
 
 
 def momentum_sgd(
@@ -134,19 +121,14 @@ def momentum_sgd(
         rate, decay = checks.rate_and_decay_at(count, learning_rate, weight_decay)
         return rule.replace(learning_rate=rate, weight_decay=decay)
 
-    options = SgdOptions(
-        learning_rate_at=lambda count: checks.rate_and_decay_at(count, learning_rate, weight_decay)[
-            0
-        ],
-        lr_in_momentum=bool(lr_in_momentum),
-        is_scheduled=callable(learning_rate) or callable(weight_decay),
-    )
+    is_scheduled = callable(learning_rate) or callable(weight_decay)
+    options = SgdOptions(learning_rate, lr_in_momentum, is_scheduled)
     if fp32_update:
         codec = registry.buffer_codec_for("momentum_dtype", momentum_dtype, "trace") or WIDE
         if master_weights is None:  # Then the trace is rounded to nearest too, as in Caffe2.
             codec = codec.without_noise()
         masters = MasterManager(master_weights, update_dtype, key, dither)
-        trace = _TraceManager(MomentumSgdState, codec, key, options=options)
+        trace = BufferManager(MomentumSgdState, codec, key, options=options)
         return drive(rule_at, trace, masters, decay_mask=mask)
 
     if master_weights is not None:
@@ -155,7 +137,7 @@ def momentum_sgd(
     reason = " `fp32_update=False` works in float16."
     checks.dtype("momentum_dtype", momentum_dtype, ("float16",), reason)
     steps = RoundedSteps(checks.dtype("update_dtype", update_dtype, ("float16", "float32"), reason))
-    trace = _TraceManager(
+    trace = BufferManager(
         MomentumSgdState,
         NearestBuffers(jnp.dtype(jnp.float16)),
         checks.key(key),

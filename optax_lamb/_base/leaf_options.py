@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from optax_lamb._base.arrays import dtype_of, is_16bit, is_traced, varying_axes
+from optax_lamb._base.arrays import dtype_of, is_traced, varying_axes
 from optax_lamb._base.trees import Params, Path, Tree, name_of, prefixes, with_paths
 from optax_lamb._base.xla_hints import TRACING_FOR_ANALYSIS
 
@@ -43,10 +43,8 @@ def showing_dtypes(tree: Params) -> AbstractContextManager[None]:
     `with_master_weights` hands its inner optimizer float32 masters, but a mask that picks leaves by
     their dtype means those of the user.
     """
-    leaves_16bit = {
-        (tree.paths[k], np.shape(x), dtype_of(x)) for k, x in tree.floats.items() if is_16bit(x)
-    }
-    return _USERS_16BIT_LEAVES(_first_seen(_USERS_16BIT_LEAVES.value | leaves_16bit))
+    leaves = {(tree.paths[k], np.shape(x), dtype_of(x)) for k, x in tree.floats_16bit.items()}
+    return _USERS_16BIT_LEAVES(_first_seen(_USERS_16BIT_LEAVES.value | leaves))
 
 
 @functools.lru_cache

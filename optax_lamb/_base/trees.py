@@ -146,6 +146,10 @@ class Params:
         if not allow_quantized:
             self.refuse_quantized(self.quantized)
 
+    @property
+    def floats_16bit(self) -> dict[str, Array]:
+        return {name: x for name, x in self.floats.items() if is_16bit(x)}
+
     def refuse_quantized(self, names: Iterable[str]) -> None:
         """Raises for the first of these quantized leaves, if there is one."""
         for name in names:

@@ -11,7 +11,6 @@ from jax import Array
 
 from optax_lamb._base.arrays import (
     dtype_of,
-    is_16bit,
     is_traced,
     narrow,
     on_device,
@@ -25,7 +24,6 @@ from optax_lamb._format import (
     LayerwiseState,
     LossScaleState,
     MasterWeightsState,
-    MomentumSgdState,
     TrustRatioState,
     leaf_ids,
 )
@@ -34,7 +32,6 @@ from optax_lamb._state.entries import (
     Entry,
     Role,
     describe,
-    describe_residuals,
     find_substates,
     require_substates,
 )
@@ -62,10 +59,10 @@ def weights_16bit(state: Tree, params: Tree) -> dict[Path, StoredWeight]:
     if find_substates(params, MasterWeightsState):
         raise TypeError("`params` holds an optimizer's state. Pass `state, params` in this order.")
     tree = Params(params, allow_quantized=True)
-    leaves_16bit = {
-        tree.paths[name]: StoredWeight(x) for name, x in tree.floats.items() if is_16bit(x)
-    }
-    for entry in describe_residuals(state):
+    leaves_16bit = {tree.paths[name]: StoredWeight(x) for name, x in tree.floats_16bit.items()}
+    for entry in describe(find_substates(state, MasterWeightsState), params):
+        if entry.role is not Role.RESIDUAL:
+            continue
         weight = leaves_16bit.get(entry.path)
         if (
             weight is None
@@ -243,8 +240,3 @@ def loss_scale(state: Tree) -> Array:
     if any(find_substates(x, LossScaleState) for x in find_substates(state, optax.MultiStepsState)):
         raise ValueError(SCALE_OUTSIDE)
     return found[0].scale
-
-
-def holds_one_of_our_optimizers(state: Tree) -> bool:
-    """If not, nobody has chosen how 16-bit leaves are to keep their small steps."""
-    return bool(find_substates(state, (MasterWeightsState, MomentumSgdState)))

@@ -3,7 +3,6 @@
 import functools
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +24,7 @@ from optax_lamb._base.arrays import (
 )
 from optax_lamb._base.formulas import Scalar
 from optax_lamb._base.trees import Params, Path, Tree, is_variable, name_of, refilled, with_paths
-from optax_lamb._format import MasterWeightsState, MomentumSgdState, TrustRatioState
+from optax_lamb._format import LossScaleState, MasterWeightsState, MomentumSgdState, TrustRatioState
 from optax_lamb._state.access import (
     StoredWeight,
     logged_ratios,
@@ -47,6 +46,8 @@ from optax_lamb._state.options import Options, ScaleBounds, SgdOptions, listenin
 from optax_lamb._storage.buffers import BufferCodec
 from optax_lamb._storage.masters import MasterCodec
 from optax_lamb._storage.registry import MOMENTS
+
+_CALLER = 4  # The `stacklevel` of the code that called `convert_state`, for the warnings below.
 
 
 def convert_state(
@@ -117,9 +118,10 @@ class _Conversion:
             )
         floats = {name: on_device(x) for name, x in self.tree.floats.items()}
         self.options: dict[Path, Options] = {}
+        self.scale_bounds: list[ScaleBounds] = []  # A loss has one scale, so these need no place.
         self.target, self.new = self._describe_new_state(floats)
         old = describe_moments_apart(state, params)
-        self.old, self.optax_traces = adopt_optax_traces(old, self.new, state)
+        self.old, self.optax_traces = _adopt_optax_traces(old, self.new, state)
         self.pairs = match(self.old, self.new, set(self.tree.paths.values()))
         self.arrays = self._arrays_from_init(floats)
 
@@ -147,17 +149,17 @@ class _Conversion:
             if at in self.pairs:
                 array = self._converted(at)
                 if entry.role is Role.SETTING:
-                    warn_if_overruled(entry, array, self.arrays[at], self.new)
+                    _warn_if_overruled(entry, array, self.arrays[at], self.new)
                 self.arrays[at] = array
             elif entry.role is Role.COUNT:
-                warn_if_schedule_restarts(entry, options)
+                _warn_if_schedule_restarts(entry, options)
 
             if entry.role is Role.COPY and entry.path in weights:
                 self._move_copy(at, weights[entry.path])
             elif (entry.kind, entry.field) == (TrustRatioState, "leaf_ids"):
                 self._carry_logged_ratios(at)
-            elif isinstance(options, ScaleBounds) and entry.field == "scale":
-                self.arrays[at] = loss_scale_within(options, self.arrays[at])
+            elif (entry.kind, entry.field) == (LossScaleState, "scale") and self.scale_bounds:
+                self.arrays[at] = _loss_scale_within(self.scale_bounds[-1], self.arrays[at])
 
     def result(self, weights: dict[Path, StoredWeight]) -> tuple[Tree, Tree]:
         params = [
@@ -184,6 +186,7 @@ class _Conversion:
             self.options.update(
                 (substates[id(x)], options) for x, options in heard if id(x) in substates
             )
+            self.scale_bounds += [x for _, x in heard if isinstance(x, ScaleBounds)]
             return state
 
         target = jax.eval_shape(init, floats)
@@ -245,13 +248,13 @@ class _Conversion:
     def _converted(self, at: int) -> Array:
         entry, source = self.new[at], self.old[self.pairs[at]]
         if entry.holds_both_moments:  # This is `mu`, and the next entry is `nu`.
-            return recode([source, self.old[self.pairs[at + 1]]], entry)
+            return _recode([source, self.old[self.pairs[at + 1]]], entry)
         if source.place not in self.optax_traces:
-            return recode([source], entry)
+            return _recode([source], entry)
         count = on_device(self.arrays[self._index_of(entry.substate, "count")])
         is_injected = bool(find_substates(self.target, INJECTED))
-        factor = factor_for_trace(entry, self.options.get(entry.substate), count, is_injected)
-        return recode([source], entry, factor)
+        factor = _factor_for_trace(entry, self.options.get(entry.substate), count, is_injected)
+        return _recode([source], entry, factor)
 
     def _index_of(self, substate: Path, field: str) -> int:
         return next(
@@ -298,25 +301,17 @@ def _boxed_like(state: Tree, old: Tree) -> Tree:
     return to_opt_state(state)
 
 
-class _Reader(NamedTuple):
-    """How to get the values of an entry out of its array."""
-
-    codec: BufferCodec | None
-    position: int  # Among the buffers that the codec decodes from that array.
-
-
-def recode(sources: Sequence[Entry], target: Entry, factor: Scalar | None = None) -> Array:
+def _recode(sources: Sequence[Entry], target: Entry, factor: Scalar | None = None) -> Array:
     """The array for `target`: the source's values times `factor`, placed as the source is.
 
     There is one source, or `mu` and `nu` for a target that holds both. The result is a new array
     even if nothing changes, so that either state may be donated.
     """
-    readers = tuple(
-        _Reader(_buffer_codec(x), MOMENTS.index(x.field) if x.holds_both_moments else 0)
-        for x in sources
-    )
+    # For each source, its codec, and its position among the buffers that the codec decodes.
+    positions = [MOMENTS.index(x.field) if x.holds_both_moments else 0 for x in sources]
+    readers = tuple(zip(map(_buffer_codec, sources), positions, strict=True))
     arrays, dtype = [on_device(x.value) for x in sources], target.value.dtype
-    result, overflows = _recode(arrays, factor, readers, _buffer_codec(target), dtype)
+    result, overflows = _recode_arrays(arrays, factor, readers, _buffer_codec(target), dtype)
     if not is_traced(overflows) and overflows:
         raise ValueError(f"The state's {target} is too large for {dtype}. Keep it wider.")
     return placed_like(result, sources[0].value)
@@ -327,17 +322,20 @@ def _buffer_codec(entry: Entry) -> BufferCodec | None:
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _recode(
+def _recode_arrays(
     arrays: list[Array],
     factor: Scalar | None,
-    readers: tuple[_Reader, ...],
+    readers: tuple[tuple[BufferCodec | None, int], ...],
     codec: BufferCodec | None,
     dtype: np.dtype,
 ) -> tuple[Array, Array | None]:
     """The new array, and whether a finite value became infinite, if `dtype` has a short range."""
-    if readers[0].codec is None and not is_trainable(arrays[0]):
+    if readers[0][0] is None and not is_trainable(arrays[0]):
         return arrays[0], None
-    values = tuple(map(_read, readers, arrays))
+    values = tuple(
+        reader.decode((x,))[position].astype(jnp.float32) if reader else widen(x)
+        for (reader, position), x in zip(readers, arrays, strict=True)
+    )
     if factor is not None:
         values = tuple(x * factor for x in values)
     (result,) = codec.store(values) if codec else (narrow(values[0], dtype),)
@@ -346,13 +344,7 @@ def _recode(
     return result, None
 
 
-def _read(reader: _Reader, array: Array) -> Array:
-    if reader.codec is None:
-        return widen(array)
-    return reader.codec.decode((array,))[reader.position].astype(jnp.float32)
-
-
-def adopt_optax_traces(
+def _adopt_optax_traces(
     old: list[Entry], new: list[Entry], old_state: Tree
 ) -> tuple[list[Entry], set[Path]]:
     """Gives our class to each trace of `optax.sgd` whose leaf goes to a `momentum_sgd`.
@@ -372,7 +364,7 @@ def adopt_optax_traces(
     return [x._replace(kind=MomentumSgdState) if x.place in adopted else x for x in old], adopted
 
 
-def factor_for_trace(
+def _factor_for_trace(
     trace: Entry, options: Options | None, count: Array, has_injected_options: bool
 ) -> Scalar | None:
     """The factor that turns the trace of `optax.sgd`, which has no learning rate, into `trace`.
@@ -391,7 +383,7 @@ def factor_for_trace(
             "An injected learning rate cannot be put into the trace of `optax.sgd`. Give "
             "`momentum_sgd` `lr_in_momentum=False`, which is Optax's rule."
         )
-    return options.learning_rate_at(count)
+    return checks.rate_and_decay_at(count, options.learning_rate, 0.0)[0]
 
 
 def _is_sgd(state: Tree) -> bool:
@@ -401,10 +393,7 @@ def _is_sgd(state: Tree) -> bool:
     return is_pair and isinstance(state[0], optax.TraceState) and isinstance(state[1], rates)
 
 
-_CALLER = 4  # The `stacklevel` of the code that called `convert_state`.
-
-
-def warn_if_overruled(setting: Entry, kept: Array, wanted: Array, entries: list[Entry]) -> None:
+def _warn_if_overruled(setting: Entry, kept: Array, wanted: Array, entries: list[Entry]) -> None:
     """A setting in the old state goes on, and hides the value that the new optimizer was given."""
     # `optax.inject_hyperparams` works out a scheduled setting anew on each step.
     schedule = (*setting.substate, "hyperparams_states", *setting.path)
@@ -419,7 +408,7 @@ def warn_if_overruled(setting: Entry, kept: Array, wanted: Array, entries: list[
     )
 
 
-def warn_if_schedule_restarts(count: Entry, options: Options | None) -> None:
+def _warn_if_schedule_restarts(count: Entry, options: Options | None) -> None:
     """For a count that the old state cannot fill."""
     is_scheduled_sgd = isinstance(options, SgdOptions) and options.is_scheduled
     if is_scheduled_sgd or is_schedule(count.kind):
@@ -430,7 +419,7 @@ def warn_if_schedule_restarts(count: Entry, options: Options | None) -> None:
         )
 
 
-def loss_scale_within(bounds: ScaleBounds, scale: Array) -> Array:
+def _loss_scale_within(bounds: ScaleBounds, scale: Array) -> Array:
     """The nearest scale that the new optimizer allows, with a warning if that is another."""
     if any(map(is_traced, bounds)):  # They are injected, so the old state's bounds go on too.
         return scale

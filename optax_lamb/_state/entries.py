@@ -196,17 +196,6 @@ def describe_by_field(state: Tree, params: Tree) -> list[Entry]:
     return [x if x.kind else with_field(x) for x in describe(state, params)]
 
 
-def describe_residuals(state: Tree) -> list[Entry]:
-    """The entries of the residuals alone, with the paths of their parameters."""
-    blank = Entry(kind=MasterWeightsState, field="residual", role=Role.RESIDUAL)
-    return [
-        blank._replace(value=x, path=path, codec=master_codec_of(dtype_of(x)))
-        for substate in find_substates(state, MasterWeightsState)
-        for path, x in with_paths(substate.residual)
-        if not is_absent(x)
-    ]
-
-
 def find_substates(state: Tree, kind: type[_Substate] | tuple[type, ...]) -> list[_Substate]:
     """The outermost sub-states of this class, with arrays in place of any NNX variables."""
 

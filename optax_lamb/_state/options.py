@@ -32,7 +32,7 @@ class MasterOptions(NamedTuple):
 class SgdOptions(NamedTuple):
     """What `convert_state` must know to fill a `MomentumSgdState`."""
 
-    learning_rate_at: Callable[[Array], Scalar]  # The learning rate after so many steps.
+    learning_rate: Scalar | Callable[[Array], Scalar]
     lr_in_momentum: bool
     is_scheduled: bool  # Whether the learning rate or the decay depends on the count.
 

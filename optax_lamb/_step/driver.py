@@ -27,7 +27,7 @@ from optax_lamb._base.randomness import Key, NoiseSource, position_bits, salt, s
 from optax_lamb._base.trees import Params, Tree, is_absent, with_paths
 from optax_lamb._base.xla_hints import widen_exactly, zeros_like
 from optax_lamb._format import MasterWeightsState, TrustRatioState, leaf_ids
-from optax_lamb._state.options import MasterOptions, announce
+from optax_lamb._state.options import MasterOptions, SgdOptions, announce
 from optax_lamb._step.rule import Leaf, Rule, Stages
 from optax_lamb._step.schedules import TreeResult, run
 from optax_lamb._step.skipping import Skip
@@ -46,30 +46,30 @@ class MasterManager:
         key: Key,
         dithers: bool,
         argument: str = "master_weights",
+        has_learning_rate: bool = True,
     ) -> None:
         dtype = checks.dtype("update_dtype", update_dtype)
         self._key, dithers = checks.key(key), checks.boolean("dither", dithers)
         self.codec = registry.master_codec_for(argument, storage)(dtype, dithers)
         dtype_name = None if dtype is None else dtype.name
         self.options = MasterOptions(argument, storage, dtype_name, dithers)
+        self._has_learning_rate = has_learning_rate
 
     def first_residuals(self, tree: Params) -> dict[str, Array]:
-        leaves_16bit = {name: x for name, x in tree.floats.items() if is_16bit(x)}
         if (dtype := self.codec.residual_dtype) is None:
             return {}
         if not (self.codec.dithers and self.codec.dithers_at_start):
-            return {name: zeros_like(x, dtype) for name, x in leaves_16bit.items()}
-        shapes = {
-            k: jnp.zeros_like(x) for k, x in leaves_16bit.items() if type(x) is jax.ShapeDtypeStruct
-        }
-        return {
-            k: _dithered_start(self.codec, on_device(x)) for k, x in (leaves_16bit | shapes).items()
-        }
+            return {name: zeros_like(x, dtype) for name, x in tree.floats_16bit.items()}
+        params = tree.floats_16bit
+        shapes = {name for name, x in params.items() if isinstance(x, jax.ShapeDtypeStruct)}
+        params |= {name: jnp.zeros_like(params[name]) for name in shapes}
+        return {name: _dithered_start(self.codec, on_device(x)) for name, x in params.items()}
 
     def init(
         self, tree: Params, inner_state: Tree, residuals: dict[str, Array] | None = None
     ) -> MasterWeightsState:
         """A caller that has needed the `first_residuals` already passes them in."""
+        self._require_learning_rate(tree)
         refusals.refuse_hidden_leaves(tree, self.options)
         residuals = self.first_residuals(tree) if residuals is None else residuals
         state = MasterWeightsState(tree.new_field(residuals), jnp.zeros((), jnp.int32), inner_state)
@@ -79,6 +79,7 @@ class MasterManager:
     def read(self, tree: Params, state: Tree) -> tuple[dict[str, Array], Array | None]:
         """The residuals and this step's seed, if it needs one. Raises if the step would be lost."""
         checks.state(state, MasterWeightsState)
+        self._require_learning_rate(tree)
         refusals.refuse_lost_steps(tree, self.options)
         _refuse_widened_leaves(tree, state.residual)
         describe = functools.partial(registry.describe_residual, argument=self.options.argument)
@@ -90,6 +91,13 @@ class MasterManager:
         residuals = {name: x.residual for name, x in results.leaves.items()}
         field = tree.write_field(state.residual, residuals)
         return MasterWeightsState(field, optax.safe_increment(state.rounding_step), inner_state)
+
+    def _require_learning_rate(self, tree: Params) -> None:
+        if not self._has_learning_rate and (name := next(iter(tree.floats_16bit), None)):
+            raise ValueError(
+                "With `learning_rate=None`, a later transform scales the steps, and those of leaf "
+                f"'{name}' would never reach its master. {refusals.wrap_the_chain([self.options])}"
+            )
 
     def _residual_dtype(self, param: Array) -> np.dtype | None:
         return self.codec.residual_dtype if is_16bit(param) else None
@@ -122,6 +130,7 @@ class BufferManager:
     codec: BufferCodec
     key: Key
     check_leaf: Callable[[str, Array], None] | None = None  # Raises for one that it cannot serve.
+    options: SgdOptions | None = None  # For `init` to announce.
 
     def init(self, tree: Params) -> Tree:
         self._check_leaves(tree)
@@ -129,7 +138,10 @@ class BufferManager:
             tree.new_field({name: zeros_like(x, dtype_for(x)) for name, x in tree.floats.items()})
             for dtype_for in self._dtypes_by_field().values()
         )
-        return self.state_class(jnp.zeros((), jnp.int32), *fields)
+        count = jnp.zeros((), jnp.int32)
+        if self.options:
+            announce(count, self.options)
+        return self.state_class(count, *fields)
 
     def read(
         self, tree: Params, state: Tree
@@ -310,20 +322,22 @@ def step_leaves(
 ) -> TreeResult:
     """Steps each leaf that has a gradient. Those that have a layout get a trust ratio."""
     codec, leaves = stages.master_codec, {}
-    seed, noise_source = stages.master_seed, stages.buffer_noise
+    noisy_fields = buffer_fields if stages.buffer_noise else ()
     for name, grad in grads.items():
         param = tree.floats[name]
-        if codec and is_16bit(param):
-            _check_update_dtype(codec.update_dtype, name, dtype_of(param))
+        update_dtype = codec.update_dtype if codec and is_16bit(param) else None
+        if update_dtype not in (None, jnp.float32, dtype_of(param)):
+            raise ValueError(
+                f"`update_dtype` is {update_dtype}, but leaf '{name}' is {dtype_of(param)}. "
+                "Use None or float32."
+            )
         leaves[name] = Leaf(
             param,
             grad,
             residuals.get(name),
             tuple(field[name] for field in buffer_fields.values()),
-            master_salt=None if seed is None else salt(name, "param"),
-            buffer_salts=()
-            if noise_source is None
-            else tuple(salt(name, x) for x in buffer_fields),
+            master_salt=None if stages.master_seed is None else salt(name, "param"),
+            buffer_salts=tuple(salt(name, field) for field in noisy_fields),
             decays=name in decaying,
             layout=layouts.get(name),
         )
@@ -349,10 +363,3 @@ def updates_tree(tree: Params, results: TreeResult, grads: Tree, codec: MasterCo
     if codec is None:
         return tree.unflatten(updates)
     return tree.complete_updates(updates, grads, codec.update_dtype)
-
-
-def _check_update_dtype(update_dtype: np.dtype | None, name: str, dtype: np.dtype) -> None:
-    if update_dtype not in (None, jnp.float32, dtype):
-        raise ValueError(
-            f"`update_dtype` is {update_dtype}, but leaf '{name}' is {dtype}. Use None or float32."
-        )

@@ -369,12 +369,15 @@ def with_jitted_init(tx):
     return tx
 
 
-def test_a_jitted_init_still_tells_its_fixed_loss_scale():
+def with_copied_state(tx):
+    return tx._replace(init=lambda params: jax.tree.map(jnp.copy, tx.init(params)))
+
+
+@pytest.mark.parametrize("wrap", [with_jitted_init, with_copied_state])
+def test_a_wrapped_init_still_tells_its_fixed_loss_scale(wrap):
     params = jnp.ones(2, BF16)
     old = ol.with_loss_scaling(ol.adamw(0.1)).init(params)
-    tx = with_jitted_init(
-        ol.with_loss_scaling(ol.adamw(0.1), initial_scale=8, growth_interval=None)
-    )
+    tx = wrap(ol.with_loss_scaling(ol.adamw(0.1), initial_scale=8, growth_interval=None))
     with pytest.warns(UserWarning, match="moves from 32768 to 8"):
         assert ol.loss_scale(ol.convert_state(old, params, tx)[1]) == 8
 
