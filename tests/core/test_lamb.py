@@ -104,7 +104,7 @@ def test_every_arrangement_follows_the_rule(factory, arrangement):
         assert_close(ratios[name], ratio, 2e-5)  # 1 - 0.999**t is formed in float32, as in Optax.
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="It names the CPU's order of work.")
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="It names the CPU's schedule.")
 def test_the_arrangements_are_different_programs(arrangement):
     tx, w = ol.lamb(0.1), jax.ShapeDtypeStruct((130, 128), F32)
     text = jax.jit(tx.update).lower(w, jax.eval_shape(tx.init, w), w).as_text()

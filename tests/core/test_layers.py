@@ -12,8 +12,18 @@ from manual import ROOT
 from optax_lamb._lamb import DecoupledLambRule, LambRule
 
 PACKAGE = Path(optax_lamb.__file__).parent
-LAYERS = ["_math", "_tree", "_format.py", "_store", "_checks.py", "_step", "_norms.py", "_engine"]
-LAYERS += ["_optimizers", "_state", "_wrappers", "_precision", "_layerwise", "ops.py"]
+LAYERS = [
+    "_base",
+    "_format.py",
+    "_storage",
+    "_state",
+    "_analysis",
+    "_step",
+    "_norms.py",
+    "_adam.py",
+]
+LAYERS += ["_lamb.py", "_sgd.py", "_trust.py", "ops.py", "_master.py", "_loss_scaling.py"]
+LAYERS += ["_clipping.py", "_layerwise"]
 TEXTS = {path: path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py")}
 
 
@@ -49,22 +59,23 @@ def test_the_manual_lists_the_layers_in_that_order():
 
 def test_only_two_files_steer_xla_directly():
     steering = files_with("optimization_barrier|platform_dependent")
-    assert steering == {"_math/fusion.py", "_step/accelerator.py"}
+    assert steering == {"_base/xla_hints.py", "_step/schedules.py"}
 
 
 def test_no_optimizer_asks_what_class_or_codec_a_state_has():
     asking = folders_with(r"(isinstance|find_parts)\(.*State\b|(is|==) [\w.]*State\b")
     assert asking == {"_state"}
-    assert folders_with(r"\b(master|buffer)_codec_of\(") == {"_state", "_store"}
+    assert folders_with(r"\b(master|buffer)_codec_of\(") == {"_state", "_storage"}
 
 
 def test_a_codec_is_named_only_in_its_own_file():
-    for option, file in [("split8", "integer_residuals"), ("packed2", "packed")]:
-        assert files_with(rf'(?<!["`=])"{option}"(?!["`])') == {f"_store/{file}.py"}
+    for option, file in [("split8", "masters"), ("packed2", "packed")]:
+        assert files_with(rf'(?<!["`=])"{option}"(?!["`])') == {f"_storage/{file}.py"}
 
 
 def test_the_manual_accounts_for_every_side_channel():
-    channels = files_with(r"ContextVar\(|make_user_context|traceback|inspect|sys\.modules")
+    assert not files_with(r"sys\.modules|\._src")
+    channels = files_with(r"ContextVar\(|make_user_context|traceback|inspect")
     manual = (ROOT / "docs/internals.md").read_text(encoding="utf-8")
     section = manual.split("\n## Side channels")[1].split("\n## ")[0]
     assert channels == set(re.findall(r"^\| `(\S+\.py)`", section, re.MULTILINE))

@@ -56,6 +56,7 @@ def assert_same_step_but_for_noise(before, found, wanted, make):
         for x in (ours, theirs)
     )
     assert ours["count"] == theirs["count"]
+    # So two roundings of `nu`, the scale's square, differ by at most (9 / 8)**2 - 1 = 0.266.
     chex.assert_trees_all_close(ours["nu"], theirs["nu"], rtol=0.27)
     assert relative_distance(ours["mu"], theirs["mu"], optax.tree.zeros_like(ours["mu"])) < 0.25
     assert relative_distance(masters(found), masters(wanted), masters(before)) < 0.25
@@ -208,6 +209,20 @@ def test_a_state_class_is_plain_data_and_the_pickles_of_every_release_find_it(na
     for module in ("optax_lamb", "optax_lamb._format"):
         assert pickle.loads(f"c{module}\n{name}\n.".encode()) is kind
     assert b"optax_lamb._format" in pickle.dumps(kind)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "_loss_scaling.LossScaleState",
+        "_master.MasterWeightsState",
+        "_sgd.MomentumSgdState",
+        "_trust.TrustRatioState",
+    ],
+)
+def test_the_modules_that_the_oldest_pickles_name_have_their_classes(name):
+    module, kind = name.split(".")
+    assert pickle.loads(f"coptax_lamb.{module}\n{kind}\n.".encode()) is getattr(ol, kind)
 
 
 def test_a_released_layerwise_state_loads_and_takes_its_known_step():

@@ -221,13 +221,21 @@ def test_a_state_of_another_kind_is_refused(dtype):
 
 def test_lamb_gives_no_element_a_huge_step_when_most_ratios_round_to_zero():
     """Its step has a fixed norm. Rows: gradients that stop, fall a millionfold, or are tiny."""
-    tx, params = ol.lamb(1.0, layer_axes=0, moment_dtype="packed2"), jnp.ones((4, 2**14))
+    params = jnp.ones((4, 2**14))
 
-    def step(state, t):
-        sizes = jnp.where(t < 10, jnp.array([1, 1, 3e-18, 0]), jnp.array([0, 1e-6, 3e-18, 0]))
-        updates, state = tx.update(sizes[:, None] * params, state, params)
-        return state, abs(updates).max(axis=1)
+    def largest_steps_and_last_ratios(key):
+        tx = ol.lamb(1.0, layer_axes=0, moment_dtype="packed2", key=key)
 
-    state, largest = jax.lax.scan(step, tx.init(params), jnp.arange(300))
-    assert (largest.max(axis=0) < 40).all()  # One element alone would take 128.
-    assert (largest[:, 3].max(), ol.trust_ratios(state, params)[3]) == (0, 1)
+        def step(state, t):
+            sizes = jnp.where(t < 10, jnp.array([1, 1, 3e-18, 0]), jnp.array([0, 1e-6, 3e-18, 0]))
+            updates, state = tx.update(sizes[:, None] * params, state, params)
+            return state, abs(updates).max(axis=1)
+
+        state, largest = jax.lax.scan(step, tx.init(params), jnp.arange(300))
+        return largest.max(axis=0), ol.trust_ratios(state, params)
+
+    largest, ratios = jax.lax.map(largest_steps_and_last_ratios, jnp.arange(8))
+    # One element alone would take 128. Over 32 keys, the largest step is 27.8 ± 5.4, with a long
+    # upper tail. So the limit is on the mean of eight, and lies four standard errors above that.
+    assert largest.max(axis=1).mean() < 27.8 + 4 * 5.4 / 8**0.5
+    assert (largest[:, 3] == 0).all() and (ratios[:, 3] == 1).all()

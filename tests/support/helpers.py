@@ -24,7 +24,7 @@ _ORDER = jax.make_user_context()  # JAX keeps the traces for each of its values 
 
 @contextlib.contextmanager
 def arranged_for(order):
-    """Compiles for this machine, in the order of work "native", "gpu", "tpu" or "plain"."""
+    """Compiles for this machine, in the schedule "native", "gpu", "tpu" or "plain"."""
 
     def choose(default, **branches):
         return branches.get("cuda" if order == "gpu" else order, default)()

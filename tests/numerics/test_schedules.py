@@ -1,10 +1,11 @@
-"""The tuned orders of work against the plain one, which `test_lamb.py` holds to the formulas."""
+"""The tuned schedules against the plain one, which `test_lamb.py` holds to the formulas."""
 
 import functools
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
@@ -22,7 +23,7 @@ from helpers import (
 )
 from optax_lamb._step import schedules
 
-# Each takes another way through the tuned orders: small, odd, middling, large and in layers.
+# Each takes another way through the tuned schedules: small, odd, middling, large and in layers.
 SHAPES = {
     "bias": (128,),
     "odd": (7, 9),
@@ -31,7 +32,7 @@ SHAPES = {
     "stack": (3, 70),
 }
 LAYERS = {name: 0 if name == "stack" else None for name in SHAPES}
-RATE = 0.01
+RATE, STEPS = 0.01, 3
 
 
 def lamb(**options):
@@ -62,37 +63,54 @@ MODES = {
 
 
 @functools.cache
-def trained(mode, order, key=0):
+def trained(mode, schedule, key=0):
     make, dtype, _ = MODES[mode]
-    with arranged_for(order):
-        return masters(
-            run(make(key=key), random_tree(0, dtype, SHAPES), gradients(3, dtype, SHAPES))
-        )
-
-
-def without_the_worst_element(found, wanted):
-    errors = abs(found - wanted)
-    return jnp.where(
-        jnp.arange(errors.size).reshape(errors.shape) == errors.argmax(), wanted, found
-    )
+    with arranged_for(schedule):
+        return run(make(key=key), random_tree(0, dtype, SHAPES), gradients(STEPS, dtype, SHAPES))
 
 
 def distances(mode, found):
-    start, wanted = random_tree(0, MODES[mode][1], SHAPES), trained(mode, "plain")
-    if mode == "3 bytes":  # One tipped rounding of a moment changes that element's step by a fifth.
-        found = jax.tree.map(without_the_worst_element, found, wanted)
+    start, wanted = random_tree(0, MODES[mode][1], SHAPES), masters(trained(mode, "plain"))
     return jax.tree.leaves(jax.tree.map(relative_distance, found, wanted, start))
 
 
-@pytest.mark.parametrize("order", ["native", "gpu", "tpu"])
+def with_one_tipped_rounding_undone(found, plain_run):
+    """Requires that each leaf's worst error is no more than one tipped rounding of a moment gives.
+
+    Neighbouring codes of `mu / sqrt(nu)` differ by at most a quarter. Adam's direction is at most 1
+    in its first steps, and a tipped code stays in `mu` for all the steps that are left. The trust
+    ratio rises from step to step here, so the last one is the largest.
+    """
+
+    def undone(found, wanted, trust_ratio):
+        errors = abs(found - wanted)
+        assert errors.max() <= STEPS * RATE * trust_ratio.max() / 4
+        worst = np.unravel_index(errors.argmax(), errors.shape)
+        return found.at[worst].set(wanted[worst])
+
+    return jax.tree.map(undone, found, masters(plain_run), ol.trust_ratios(*plain_run[::-1]))
+
+
+@pytest.mark.parametrize("schedule", ["native", "gpu", "tpu"])
 @pytest.mark.parametrize("mode", MODES)
-def test_a_tuned_order_ends_where_the_plain_one_does(mode, order):
-    assert max(distances(mode, trained(mode, order))) < MODES[mode][2]
+def test_a_tuned_schedule_ends_where_the_plain_one_does(mode, schedule):
+    found = masters(trained(mode, schedule))
+    if mode == "3 bytes":
+        found = with_one_tipped_rounding_undone(found, trained(mode, "plain"))
+    assert max(distances(mode, found)) < MODES[mode][2]
+
+
+def test_elements_that_missed_their_steps_would_show():
+    plain_run, start = trained("3 bytes", "plain"), random_tree(0, BF16, SHAPES)["table"]
+    found = masters(plain_run)
+    found["table"] = found["table"].at[0].set(start[0].astype(jnp.float32))
+    with pytest.raises(AssertionError):
+        with_one_tipped_rounding_undone(found, plain_run)
 
 
 @pytest.mark.parametrize("mode", ["3 bytes", "2-byte sgd"])
 def test_other_random_bits_would_show(mode):
-    assert min(distances(mode, trained(mode, "plain", key=1))) > 10 * MODES[mode][2]
+    assert min(distances(mode, masters(trained(mode, "plain", key=1)))) > 10 * MODES[mode][2]
 
 
 def program_for(platform, tx, shapes):
@@ -111,7 +129,7 @@ def program_for(platform, tx, shapes):
         ("metal", "_run_plainly"),
     ],
 )
-def test_each_platform_gets_its_own_order_and_only_tuned_ones_have_tricks(platform, stage):
+def test_each_platform_gets_its_own_schedule_and_only_tuned_ones_have_tricks(platform, stage):
     tx = ol.lamb(RATE, master_weights="split8", moment_dtype=jnp.bfloat16)
     text = program_for(platform, tx, {"table": (520, 130)})
     stages = ("_run_leaf", "_sum_rows", "_sum_whole", "_run_plainly")
@@ -119,7 +137,7 @@ def test_each_platform_gets_its_own_order_and_only_tuned_ones_have_tricks(platfo
     assert ("optimization_barrier" in text or "complex" in text) == (platform != "metal")
 
 
-def test_a_cpu_stacks_small_leaves_only_beside_large_ones():
+def test_a_cpu_bundles_small_leaves_only_beside_large_ones():
     biases = {f"bias{i}": (64,) for i in range(32)}
     assert "@_run_bundle" not in program_for("cpu", ol.lamb(RATE), biases)
     assert "@_run_bundle" in program_for("cpu", ol.lamb(RATE), biases | {"table": (8192, 1024)})
