@@ -22,21 +22,26 @@ DONE, FAILED, CUT_SHORT = "Done", "Failed", "Cut short"
 
 def stages() -> dict[str, list[str]]:
     """Arguments for Python, the quickest first. Each is a process, which finds the device empty."""
-    timing = ["benchmarks/timing.py", "--suites", "first", "--rounds", "3", "--trees"]
+    timing = ["-m", "benchmarks.speed.timing", "--suites", "first", "--rounds", "3", "--trees"]
     workers = str(min(8, os.cpu_count() or 1))
     return {
         "One large leaf": [*timing, "large"],
         "BERT-base, stacked for a scan": [*timing, "stacked"],
         "BERT-base": [*timing, "bert"],
         "Core tests": ["-m", "pytest", "tests/core", "-n", workers, "-q", "--tb=short"],
-        "Small modes and their peers": ["benchmarks/peers.py", "--seeds", "1", "--tree", "stacked"],
+        "Small modes and their peers": [
+            "-m",
+            "benchmarks.accuracy.peers",
+            "--seeds",
+            "1",
+            "--tree",
+            "stacked",
+        ],
     }
 
 
 def environment() -> dict[str, str]:
-    paths = [str(ROOT), str(ROOT / "examples"), *filter(None, [os.environ.get("PYTHONPATH")])]
     return os.environ | {
-        "PYTHONPATH": os.pathsep.join(paths),
         "PYTHONUNBUFFERED": "1",
         "PYTHONUTF8": "1",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",

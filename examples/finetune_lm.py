@@ -17,17 +17,14 @@ from jax.sharding import Mesh
 from matplotlib.ticker import MaxNLocator
 from tqdm import trange
 
-import common
-import fitting
-import lm_text
 import optax_lamb
-import resuming
-from llama import Config, Llama
-from llama_files import Source
-from lm_steps import Layerwise, Stepper, Usual, held_out_loss
-from lm_text import Text
-from lora import merge_adapters
-from pretrained import Key
+from support import common, fitting, lm_text, resuming
+from support.llama import Config, Llama
+from support.llama_files import Source
+from support.lm_steps import Layerwise, Stepper, Usual, held_out_loss
+from support.lm_text import Text
+from support.lora import merge_adapters
+from support.pretrained import Key
 
 # The options of `optax_lamb.adamw`, named for the bytes of state per trained parameter.
 MODES: dict[str, dict[str, Any]] = {

@@ -17,8 +17,8 @@ import numpy as np
 import optax
 from tqdm import tqdm
 
-import common
 import optax_lamb
+from support import common
 
 BATCHES = (16, 64, 256, 1024)
 TRAINING, VALIDATION = 4096, 400  # The other 504 images are the test set.

@@ -18,11 +18,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from matplotlib.ticker import MaxNLocator
 from tqdm import trange
 
-import bert
-import common
 import optax_lamb
-import resuming
-from masked_text import Batch, MaskedText
+from support import bert, common, resuming
+from support.masked_text import Batch, MaskedText
 
 DECAYED = optax_lamb.exclude_by_name("bias", "norm")
 PLOTTED = ("query", "key", "value", "out", "up", "down")

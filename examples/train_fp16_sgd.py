@@ -14,8 +14,8 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from tqdm import trange
 
-import common
 import optax_lamb
+from support import common
 
 BATCH = 64
 OVERFLOWING_SCALE = 2.0**24

@@ -12,8 +12,8 @@ import optax
 from flax import nnx
 from tqdm import trange
 
-import common
 import optax_lamb
+from support import common
 
 WIDTH, LAYERS, HEADS, CONTEXT, BATCH = 64, 2, 2, 48, 32
 STEPS, LEARNING_RATES = 1000, {"lamb": 0.002, "adamw": 0.0003, "muon": 0.001, "lion": 0.0001}

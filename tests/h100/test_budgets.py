@@ -10,9 +10,9 @@ import zlib
 import jax
 import pytest
 
-import compiled
-import stopwatch
-import workloads
+from benchmarks import workloads
+from benchmarks.counts import compiled
+from benchmarks.speed import stopwatch
 
 pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="It fuses differently.")
 SHAPES, CONTENDERS = workloads.TREES["bert-1"](), workloads.contenders("bert-1")

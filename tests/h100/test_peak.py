@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-import lm_peak
+from benchmarks.counts import lm_peak
 
 # Its parameters and state take 6.04 GB, and a tree of gradients would take 2.42 more. At 2,048
 # tokens both its attention and its loss go in chunks, and a row's inputs of all layers take 0.27.

@@ -12,7 +12,6 @@ import optax
 import pytest
 from flax import nnx
 
-import llama
 import optax_lamb
 from helpers import (
     HOST_MEMORY_WORKS,
@@ -23,6 +22,7 @@ from helpers import (
     stepper,
 )
 from manual import PAGES, ROOT, code_of
+from support import llama
 
 PUBLIC = {name: getattr(optax_lamb, name) for name in optax_lamb.__all__ if name != "ops"}
 PUBLIC |= {f"ops.{name}": getattr(optax_lamb.ops, name) for name in optax_lamb.ops.__all__}

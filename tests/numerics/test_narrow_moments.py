@@ -13,8 +13,8 @@ import pytest
 from jax.sharding import AxisType
 from optax import contrib
 
-import compiled
 import optax_lamb as ol
+from benchmarks.counts import compiled
 from helpers import (
     BF16,
     F32,

@@ -9,14 +9,11 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-import compiled
-import machine_code
-import peers
-import report
-import stopwatch
-import timing
 import train_transformer
-import workloads
+from benchmarks import report, workloads
+from benchmarks.accuracy import peers
+from benchmarks.counts import compiled, machine_code
+from benchmarks.speed import stopwatch, timing
 
 HLO = """
 ENTRY %main (p: bf16[8,4]) -> f32[8] {
@@ -142,13 +139,14 @@ def test_a_stage_that_is_cut_short_keeps_its_rows(tmp_path, monkeypatch):
 def test_the_first_table_comes_from_a_checkout_that_is_not_installed(tmp_path, monkeypatch):
     """The stage runs as it is, but on a tiny tree, and with a module from the user's own path."""
     (tmp_path / "tiny.py").write_text(
-        "import sys; sys.path.insert(0, 'benchmarks'); import optax_lamb, timing, workloads\n"
+        "import sys, optax_lamb; from benchmarks import workloads\n"
+        "from benchmarks.speed import timing\n"
         "workloads.TREES['large'], timing.COPIED = lambda: {'leaf': (4, 8)}, 64\n"
-        "print(optax_lamb.__file__); timing.main(sys.argv[2:])"
+        "print(optax_lamb.__file__); timing.main(sys.argv[3:])"
     )
     first = next(iter(report.stages().values()))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr(report, "stages", lambda: {"First": ["-P", "-m", "tiny", *first]})
+    monkeypatch.setattr(report, "stages", lambda: {"First": ["-m", "tiny", *first]})
     report.main(["--out", str(tmp_path / "report.md")])
     text = (tmp_path / "report.md").read_text(encoding="utf-8")
     assert str(report.ROOT / "optax_lamb") in text and "% of bandwidth" in text

@@ -13,12 +13,11 @@ import pytest
 import safetensors.numpy
 import transformers
 
-import bert
-import bert_drift
-import masked_text
 import train_bert
+from benchmarks.accuracy import bert_drift
 from compute import assert_compiles_for_an_h100, dtypes_of_products
 from helpers import assert_close, assert_same_bits, contents
+from support import bert, masked_text
 
 WORDS = ["[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "cat", "sat", "on", "a", "café", "mat"]
 CONFIG = bert.Config(len(WORDS), 16, 2, 2, 32, 16)

@@ -13,7 +13,6 @@ import optax
 import pytest
 from flax import nnx
 
-import common
 import large_batch
 import optax_lamb
 import train_fp16_sgd
@@ -21,6 +20,7 @@ import train_transformer
 from compute import assert_compiles_for_an_h100, dtypes_of_products
 from helpers import needs_muon_axes
 from manual import ROOT
+from support import common
 
 TEXT = "Déjà vu: $5 for a naïve café.\n\nAnother paragraph follows it.\n" * 40
 

@@ -18,16 +18,10 @@ import safetensors.numpy
 import transformers
 from flax import nnx
 
-import common
 import finetune_lm
-import fitting
-import llama
-import llama_files
-import lm_gain
-import lm_steps
 import optax_lamb
-import resuming
 import tiny_llama
+from benchmarks.accuracy import lm_gain
 from compute import assert_compiles_for_an_h100, dtypes_of_products
 from helpers import assert_close, assert_same_bits, contents
 from lm_runs import (
@@ -41,8 +35,9 @@ from lm_runs import (
     printed,
     weights,
 )
-from lora import merge_adapters
 from manual import ROOT
+from support import common, fitting, llama, llama_files, lm_steps, resuming
+from support.lora import merge_adapters
 
 IN_CHUNKS = jax.make_user_context()  # JAX keeps the traces for each of its values apart.
 OTHER_FILES = ("tokenizer.model", "additional_chat_templates/tools.jinja")
@@ -73,7 +68,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def parity():
     pytest.importorskip("torch", reason='Needs `pip install ".[parity]"`.')
-    return pytest.importorskip("lm_parity").compare
+    return pytest.importorskip("benchmarks.accuracy.lm_parity").compare
 
 
 def test_the_bf16_model_gains_as_fp32_does_only_with_dither(folder, capsys):

@@ -15,12 +15,9 @@ from tokenizers import (
     trainers,
 )
 
-import common
-import llama_files
-import lm_text
-import pretrained
 import tiny_llama
 from lm_runs import exported_loss, flags, gains, printed
+from support import common, llama_files, lm_text, pretrained
 
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content | trim }}</s>\n{% endfor %}"
@@ -180,6 +177,8 @@ def test_chats_train_and_a_byte_level_tokenizer_keeps_its_spaces_and_its_templat
     exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "run/model")
     assert exported.decode(exported.encode("the  value is")) == "the  value is"
     assert exported.chat_template == TEMPLATE
-    parity = pytest.importorskip("lm_parity", reason='Needs `pip install ".[parity]"`.')
+    parity = pytest.importorskip(
+        "benchmarks.accuracy.lm_parity", reason='Needs `pip install ".[parity]"`.'
+    )
     found = parity.compare([*arguments, "--model", str(tmp_path / "run/model")])
     assert found["their loss"] == pytest.approx(exported_loss(output), abs=1e-4)

@@ -2,7 +2,7 @@
 
 import re
 
-import compiled
+from benchmarks.counts import compiled
 
 
 def dtypes_of_products(step, *arguments):

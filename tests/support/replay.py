@@ -9,7 +9,7 @@ import re
 import jax
 import jax.extend
 
-import compiled
+from benchmarks.counts import compiled
 
 _ANNOTATIONS = r", (metadata|frontend_attributes|sharding|control-predecessors|backend_config)=.*"
 _BITCAST = r"^  (ROOT )?(%\S+) = (\w+)(\[\S*?\])\S* bitcast\((%\S+)\)"

@@ -9,7 +9,7 @@ import optax
 from flax import nnx
 
 import optax_lamb
-from llama import Llama
+from support.llama import Llama
 
 
 def merge_adapters(model: Llama, seed: int) -> Llama:

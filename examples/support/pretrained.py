@@ -13,7 +13,7 @@ import safetensors.numpy
 import transformers
 from huggingface_hub import snapshot_download
 
-import common
+from support import common
 
 Key = tuple[Any, ...]  # The path of a parameter in the model. A stack's starts with "layers".
 # An export takes these files over unchanged. The tokenizer writes the other ones itself.

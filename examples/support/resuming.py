@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 import jax
 import orbax.checkpoint as ocp
 
-import common
 import optax_lamb
+from support import common
 
 _DRAFT = "settings.partial"  # The settings get their real name only once they are written whole.
 

@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import stopwatch
-import workloads
-from stopwatch import Runner
+from benchmarks import workloads
+from benchmarks.speed import stopwatch
+from benchmarks.speed.stopwatch import Runner
 
 SUITES = {
     "first": "optax.lamb lamb-bf16 lamb-3byte optax.adamw adamw-bf16 adamw-3byte",

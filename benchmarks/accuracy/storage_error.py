@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 import optax_lamb
-import workloads
+from benchmarks import workloads
 
 SIZE, STEPS, WEIGHT, STEP = 2**16, 300, 0.02, 2e-5
 

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 import optax_lamb
-import workloads
+from benchmarks import workloads
 
 TREES = {
     "small": lambda leaves: workloads.uniform(leaves, 1024),

@@ -6,8 +6,8 @@ import numpy as np
 import transformers
 from flax import nnx
 
-from llama import Config, Llama, RopeScaling
-from pretrained import Checkpoint, Key, require
+from support.llama import Config, Llama, RopeScaling
+from support.pretrained import Checkpoint, Key, require
 
 _ATTENTION, _MLP = ("q_proj", "k_proj", "v_proj", "o_proj"), ("gate_proj", "up_proj", "down_proj")
 

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import common
-import pretrained
+from support import common, pretrained
 
 _EXAMPLE = '{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", ...}]}'
 

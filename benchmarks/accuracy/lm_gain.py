@@ -3,8 +3,7 @@
 It takes the example's flags, but for those of the schedule, clipping and memory. All runs start
 from the same weights, and see the same batches, of rows that are drawn at random. With --compute
 bfloat16, the fp32 run is the usual mixed precision. Each run's weights are judged in float32
-compute all the same, since bf16 would round those of the fp32 run and hide half its gain. It
-imports the example, so run it with PYTHONPATH=examples.
+compute all the same, since bf16 would round those of the fp32 run and hide half its gain.
 """
 
 import argparse
@@ -23,13 +22,13 @@ from tqdm import trange
 import finetune_lm
 import optax_lamb
 import train_bert
-import workloads
-from bert_drift import unstacked_lamb
+from benchmarks import workloads
+from benchmarks.accuracy.bert_drift import unstacked_lamb
 from finetune_lm import MODES
-from llama import Config
-from llama_files import Source
-from lm_steps import Usual, held_out_loss
-from lm_text import Text
+from support.llama import Config
+from support.llama_files import Source
+from support.lm_steps import Usual, held_out_loss
+from support.lm_text import Text
 
 OURS = {
     "2-byte": MODES["2-byte"],

@@ -20,8 +20,8 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-import machine_code
-import workloads
+from benchmarks import workloads
+from benchmarks.counts import machine_code
 
 H100 = """
 gpu_device_info {

@@ -13,7 +13,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-import common
+from support import common
 
 QUERIES_AT_A_TIME = 512  # So that the memory of attention grows with the length, not its square.
 LOGITS_AT_A_TIME = 2**26  # The loss goes in chunks of so many, but in no more than `MOST_CHUNKS`.

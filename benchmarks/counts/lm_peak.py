@@ -1,7 +1,7 @@
 """The peak memory of the LM example's step, compiled for an H100 with no such device.
 
 These are counts, not measurements. With --time, it times a small model's steps on the device that
-is there instead. It imports the example, so run it with PYTHONPATH=examples.
+is there instead.
 """
 
 import dataclasses
@@ -13,14 +13,14 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-import compiled
 import finetune_lm
-import fitting
-import stopwatch
-import workloads
-from llama import Config, Llama, RopeScaling
-from lm_steps import Stepper
-from lm_text import Batch
+from benchmarks import workloads
+from benchmarks.counts import compiled
+from benchmarks.speed import stopwatch
+from support import fitting
+from support.llama import Config, Llama, RopeScaling
+from support.lm_steps import Stepper
+from support.lm_text import Batch
 
 
 def shapes(

@@ -1,8 +1,6 @@
 """Compares the BERT example's logits with those of transformers, which must be installed.
 
 Usage: bert_parity.py [Hugging Face name or folder]
-
-It imports the example, so run it with PYTHONPATH=examples.
 """
 
 import sys
@@ -12,7 +10,7 @@ import torch
 import transformers
 from flax import nnx
 
-import bert
+from support import bert
 
 SENTENCES = [
     "The capital of France is [MASK].",

@@ -1,7 +1,4 @@
-"""Times the transformer example's whole step: forward, backward, clipping and the optimizer.
-
-It imports the example, so run it with PYTHONPATH=examples.
-"""
+"""Times the transformer example's whole step: forward, backward, clipping and the optimizer."""
 
 import functools
 
@@ -9,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import stopwatch
 import train_transformer
-import workloads
+from benchmarks import workloads
+from benchmarks.speed import stopwatch
 
 VOCABULARY = 100
 

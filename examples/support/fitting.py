@@ -9,9 +9,9 @@ import psutil
 from flax import nnx
 from jax.sharding import Mesh
 
-import common
-from common import in_bytes
-from lm_steps import Stepper
+from support import common
+from support.common import in_bytes
+from support.lm_steps import Stepper
 
 
 def size_of(tree: Any) -> int:

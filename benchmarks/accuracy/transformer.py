@@ -1,13 +1,10 @@
-"""Trains the transformer example in each precision mode over several seeds.
-
-It imports the example, so run it with PYTHONPATH=examples.
-"""
+"""Trains the transformer example in each precision mode over several seeds."""
 
 import numpy as np
 
-import common
 import train_transformer
-import workloads
+from benchmarks import workloads
+from support import common
 
 
 def main(argv: list[str] | None = None) -> None:

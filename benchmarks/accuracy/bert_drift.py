@@ -1,7 +1,7 @@
 """How far bf16 runs of the BERT example end from an fp32 `optax.lamb` run.
 
 It takes the example's flags. All runs start from the same float32 weights, and see the same
-batches. It imports the example, so run it with PYTHONPATH=examples.
+batches.
 """
 
 import argparse
@@ -13,12 +13,11 @@ import jax.numpy as jnp
 import optax
 from tqdm import trange
 
-import bert
-import common
 import optax_lamb
 import train_bert
-import workloads
-from masked_text import MaskedText
+from benchmarks import workloads
+from support import bert, common
+from support.masked_text import MaskedText
 
 
 def unstacked_lamb(*args: Any, **options: Any) -> optax.GradientTransformation:

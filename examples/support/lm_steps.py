@@ -12,11 +12,10 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-import common
-import llama
 import optax_lamb
-from llama import Llama
-from lm_text import Batch
+from support import common, llama
+from support.llama import Llama
+from support.lm_text import Batch
 
 
 def loss_of(model: Llama, batch: Batch) -> jax.Array:

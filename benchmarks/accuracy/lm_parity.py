@@ -1,7 +1,7 @@
 """Compares the LM example's logits and held-out loss with those of transformers, in float32.
 
 It takes the example's flags, and needs `pip install ".[parity]"`. To check an export, give its
-folder as --model. It imports the example, so run it with PYTHONPATH=examples.
+folder as --model.
 """
 
 import jax
@@ -11,7 +11,7 @@ import transformers
 from jax.sharding import Mesh
 
 import finetune_lm
-import lm_steps
+from support import lm_steps
 
 
 def compare(argv: list[str] | None = None) -> dict[str, float]:

@@ -4,8 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import common
-import pretrained
+from support import common, pretrained
 
 MASKED_SHARE = 0.15
 

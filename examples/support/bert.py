@@ -10,8 +10,8 @@ import numpy as np
 import optax
 from flax import nnx, traverse_util
 
-import common
-from pretrained import Checkpoint, Key, require
+from support import common
+from support.pretrained import Checkpoint, Key, require
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,4 @@
-"""Trains and times our small AdamW beside those of `flashoptim-jax` and `rollfast`, if installed.
-
-It imports the transformer example, so run it with PYTHONPATH=examples.
-"""
+"""Trains and times our small AdamW beside those of `flashoptim-jax` and `rollfast`, if installed."""
 
 import functools
 import importlib.util
@@ -16,13 +13,12 @@ import optax
 from flax import nnx
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-import common
-import compiled
 import optax_lamb
-import stopwatch
-import timing
 import train_transformer
-import workloads
+from benchmarks import workloads
+from benchmarks.counts import compiled
+from benchmarks.speed import stopwatch, timing
+from support import common
 
 DECAY, DEVICES = 0.01, 4
 SHARDED_SHAPE = 1024, 1024

@@ -1,0 +1,1 @@
+"""How close 16-bit runs come to float32 ones, and the examples' models to their originals."""

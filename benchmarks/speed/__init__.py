@@ -1,0 +1,1 @@
+"""Timings, on the device that JAX finds."""
