@@ -1,5 +1,6 @@
 """Reading and setting the masters, trust ratios and loss scale in any nesting of Optax states."""
 
+import collections
 import functools
 from typing import NamedTuple
 
@@ -29,7 +30,6 @@ from optax_lamb._format import (
 )
 from optax_lamb._state.entries import (
     WRONG_PARAMS,
-    Entry,
     Role,
     describe,
     find_substates,
@@ -111,37 +111,33 @@ def set_master_params(state: Tree, params: Tree, weights: Tree) -> tuple[Tree, T
     >>> bool(params == 1), bool(optax_lamb.master_params(state, params) == weights)
     (True, True)
     """
-    if weights_16bit(state, params):
+    tree, leaves_16bit = Params(params, allow_quantized=True), weights_16bit(state, params)
+    if leaves_16bit:
         made_by = "one of our optimizers, or of `with_master_weights`"
         require_substates(state, MasterWeightsState, made_by)
-    tree, leaves_16bit = Params(params, allow_quantized=True), weights_16bit(state, params)
     given = tree.gradients(weights, "tree `weights`", "Give it the structure of `params`.")
-    new_params, changes = dict(tree.leaves), {}
+    entries, by_leaf = describe(state, params), collections.defaultdict(list)
+    for index, entry in enumerate(entries):
+        by_leaf[entry.path, np.shape(entry.value), entry.role].append(index)
+    new_params, arrays = dict(tree.leaves), [entry.value for entry in entries]
+
+    # Each leaf is finished in turn, so that the devices hold only one of the `weights` at a time.
     for name, weight in given.items():
-        old = leaves_16bit.get(tree.paths[name]) or StoredWeight(tree.floats[name])
+        path = tree.paths[name]
+        old = leaves_16bit.get(path) or StoredWeight(tree.floats[name])
         weight = on_device(placed_like(weight, old.param))
         new = store_weight(name, weight, dtype_of(old.param), old.codec)
         if old.codec.dithers_at_start and dtype_of(weight) == dtype_of(old.param):
             new = new._replace(residual=None)  # The old one stays.
             weight = old._replace(param=new.param).master()
         new_params[name] = _in_place_of(old.param, new.param)
-        changes[tree.paths[name]] = old, weight, new.residual
-
-    def updated(entry: Entry) -> Array:
-        x = entry.value
-        if entry.path not in changes:
-            return x
-        old, weight, residual = changes[entry.path]
-        if np.shape(x) != np.shape(weight):
-            return x
-        if entry.role is Role.RESIDUAL and residual is not None:
-            return _in_place_of(x, residual)
-        if entry.role is Role.COPY:
-            return placed_like(moved_along(on_device(x), old.master(), weight), x)
-        return x
-
-    state = refilled(state, [updated(entry) for entry in describe(state, params)])
-    return refilled(params, list(new_params.values())), state
+        if new.residual is not None:
+            for i in by_leaf[path, np.shape(weight), Role.RESIDUAL]:
+                arrays[i] = _in_place_of(arrays[i], new.residual)
+        for i in by_leaf[path, np.shape(weight), Role.COPY]:
+            moved = moved_along(on_device(arrays[i]), old.master(), weight)
+            arrays[i] = placed_like(moved, arrays[i])
+    return refilled(params, list(new_params.values())), refilled(state, arrays)
 
 
 def store_weight(name: str, weight: Array, dtype: np.dtype, codec: MasterCodec) -> StoredWeight:

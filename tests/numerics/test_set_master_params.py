@@ -21,6 +21,7 @@ from helpers import (
     assert_same_bits,
     gradients,
     masters,
+    most_live_bytes,
     random_tree,
     relative_distance,
     run,
@@ -159,3 +160,12 @@ HALF = optax.tree.cast(WEIGHTS, F16)
 def test_mistakes_are_named(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         ol.set_master_params(*arguments)
+
+
+def test_the_devices_hold_one_of_the_weights_at_a_time():
+    weights, tx = [np.full(4096, 1.001, np.float32)] * 32, ol.adamw(0.1, master_weights="split8")
+    params = jax.device_put([np.ones(4096, BF16) for _ in weights], jax.devices()[0])
+    weights, state = [x.copy() for x in weights], tx.init(params)
+    _, live = most_live_bytes(lambda: ol.set_master_params(state, params, weights))
+    # The results take 3 bytes for each parameter, and float32 copies of all would take 4 more.
+    assert 3 <= live / (32 * 4096) < 3.5

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from unittest import mock
 
 import jax
@@ -156,3 +157,33 @@ def relative_distance(actual, wanted, start):
         for tree in (actual, wanted, start)
     )
     return np.linalg.norm(a - b) / np.linalg.norm(b - origin)
+
+
+def most_live_bytes(function):
+    """The result of `function()`, and the most that it held on the first device meanwhile.
+
+    The arrays are counted at each line of the examples, and of the code that sets masters.
+    """
+    device, most, latest_ids = jax.devices()[0], 0, None
+
+    def live():
+        shards = (x for array in jax.live_arrays() for x in array.addressable_shards)
+        own = {x.data.unsafe_buffer_pointer(): x.data.nbytes for x in shards if x.device == device}
+        return sum(own.values())
+
+    def count(*_):
+        nonlocal most, latest_ids
+        if (ids := set(map(id, jax.live_arrays()))) != latest_ids:
+            most, latest_ids = max(most, live()), ids
+        return count
+
+    def on_call(frame, *_):
+        watched = "finetune_lm", "support.", "optax_lamb._state.access"
+        return count if frame.f_globals.get("__name__", "").startswith(watched) else None
+
+    before = live()
+    sys.settrace(on_call)
+    try:
+        return function(), most - before
+    finally:
+        sys.settrace(None)
