@@ -5,8 +5,9 @@ Run the same command again to resume after an interruption, or with more --steps
 
 import argparse
 import dataclasses
+import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +19,12 @@ from matplotlib.ticker import MaxNLocator
 from tqdm import trange
 
 import optax_lamb
-from support import common, fitting, lm_text, resuming
+from support import chats, common, fitting, lm_text, resuming
 from support.llama import Config, Llama
 from support.llama_files import Source
 from support.lm_steps import Layerwise, Stepper, Usual, held_out_loss
 from support.lm_text import Text
 from support.lora import merge_adapters
-from support.pretrained import Key
 
 # The options of `optax_lamb.adamw`, named for the bytes of state per trained parameter.
 MODES: dict[str, dict[str, Any]] = {
@@ -82,22 +82,39 @@ def load_model(args: argparse.Namespace, source: Source, dtype: Any, mesh: Mesh)
 
 
 def start(
-    args: argparse.Namespace, source: Source, stepper: Stepper, mesh: Mesh
+    args: argparse.Namespace, source: Source, stepper: Stepper, mesh: Mesh, is_new: bool = True
 ) -> tuple[Any, Any]:
-    """The changing and the frozen tree of a new run, on the devices."""
-
-    def finer_weight(key: Key, _: Any) -> np.ndarray | None:
-        """Where a checkpoint has more bits than bf16, they start the masters."""
-        weight = source.read(key)
-        is_finer = weight.dtype != jnp.bfloat16 and (weight != weight.astype(jnp.bfloat16)).any()
-        return weight if is_finer else None
-
+    """The changing and the frozen tree, on the devices. A resumed run needs only their layout."""
     dtype = jax.tree.leaves(stepper.abstract)[0].dtype
     changing, frozen = stepper.init(load_model(args, source, dtype, mesh))
-    if stepper.has_masters and not args.lora:
-        weights = nnx.map_state(finer_weight, nnx.state(stepper.abstract))
-        changing = stepper.with_masters(changing, frozen, weights)
-    return jax.device_put(changing, common.shardings(changing, mesh)), frozen
+    changing = jax.device_put(changing, common.shardings(changing, mesh))
+    if is_new and stepper.has_masters and not args.lora:
+        start_masters(source, stepper, changing, MODES[args.mode].get("master_weights", "float32"))
+    return changing, frozen
+
+
+def start_masters(source: Source, stepper: Stepper, changing: Any, storage: str) -> None:
+    """Where a checkpoint has more bits than bf16, they start the masters.
+
+    The devices may have little room beside the state, so the weights pass through in small chunks.
+    """
+    residuals = stepper.residuals(changing)
+    masters = optax_lamb.with_master_weights(optax.identity(), storage=storage, dither=False)
+
+    def split(chunk: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        params = jnp.zeros(chunk.shape, jnp.bfloat16)
+        params, state = optax_lamb.set_master_params(masters.init(params), params, chunk)
+        return np.array(params), np.array(state.residual)
+
+    for key, variable in stepper.weights(changing).items():
+        if key not in residuals:  # This mode keeps no masters.
+            continue
+        weight = source.read(key)
+        if weight.dtype != jnp.bfloat16 and (weight != weight.astype(jnp.bfloat16)).any():
+            chunks = np.array_split(weight.ravel(), -(-weight.size // fitting.CHUNK))
+            params, rest = (np.concatenate(x) for x in zip(*map(split, chunks), strict=True))
+            common.replace_value(variable, params.reshape(weight.shape))
+            common.replace_value(residuals[key], rest.reshape(weight.shape))
 
 
 def train(
@@ -115,7 +132,7 @@ def train(
     with resuming.Checkpoints(args.out / "checkpoints" / name) as checkpoints:
         if (first := checkpoints.steps_done) > args.steps:
             raise SystemExit(f"--out {args.out} has done {first} steps. Give as many --steps.")
-        changing, frozen = start(args, source, stepper, mesh)
+        changing, frozen = start(args, source, stepper, mesh, is_new=not first)
         curve = np.full(args.steps + 1, np.nan)  # NaN where it was not evaluated.
         if first:
             changing, curve[: first + 1] = checkpoints.restore((changing, curve[: first + 1]))
@@ -132,8 +149,9 @@ def train(
             if done % args.evaluate_every == 0 or is_saved:
                 last = curve[done] = held_out_loss(stepper.model(changing, frozen), held_out)
                 found["held_out_loss"] = last
-            if not np.isfinite(loss + norm + last):
-                checkpoints.stop_for_divergence(done)
+            for quantity, value in {"loss": loss, "gradient": norm, "held-out loss": last}.items():
+                if not np.isfinite(value):
+                    checkpoints.stop_for_divergence(done, quantity)
             metrics.add(done, **found)
             bar.set_postfix(loss=f"{loss:.3f}", held_out=f"{last:.4f}")
             if is_saved:
@@ -146,7 +164,7 @@ def train(
 def export(args: argparse.Namespace, source: Source, text: Text, model: Llama) -> None:
     model = merge_adapters(model, args.seed) if args.lora else model
     weights = {key: x[...] for key, x in nnx.to_flat_state(nnx.state(model))}
-    source.export(args.out / "model", weights, jnp.bfloat16)
+    source.export(args.out / "model", weights, jnp.bfloat16, text.stop_token)
     loss = held_out_loss(model, text.held_out(args.held_out_rows))
     print(f"Saved bf16 weights with a held-out loss of {loss:.4f} in {args.out / 'model'}")
 
@@ -205,20 +223,46 @@ def check_flags(args: argparse.Namespace) -> None:
         raise SystemExit("--decay-steps must be at least --steps, and more than --warmup-steps.")
 
 
-def read_inputs(args: argparse.Namespace, is_marked: bool = True) -> tuple[Source, Text]:
+class Reading(NamedTuple):
+    """How the text becomes tokens. A run that is resumed reads it as it did at its start."""
+
+    is_marked: bool  # Whether a plain text gets BOS and EOS. Before optax_lamb 0.2.0 it did not.
+    follows_add_bos_token: bool  # Before 0.3.0, that setting of the tokenizer was ignored.
+    date: datetime.date  # For the chat templates that insert today's date.
+
+    @classmethod
+    def of(cls, out: Path | None) -> "Reading":
+        """For the run in this folder, or for a new one."""
+        if out is None or (saved := resuming.saved_settings(out)) is None:
+            return cls(True, True, datetime.date.today())
+        if "date" in saved:
+            return cls(True, True, datetime.date.fromisoformat(saved["date"]))
+        written = datetime.date.fromtimestamp((out / "settings.json").stat().st_mtime)
+        return cls(bool(saved.get("rows have BOS and EOS")), False, written)
+
+    def settings(self) -> dict[str, Any]:
+        """What the run's folder records of this. None stands for not recorded."""
+        date = self.date.isoformat() if self.follows_add_bos_token else None
+        return {"rows have BOS and EOS": self.is_marked or None, "date": date}
+
+
+def read_inputs(args: argparse.Namespace, reading: Reading | None = None) -> tuple[Source, Text]:
     """Checks all that can be checked without the weights, and fills in the flags' defaults."""
+    reading = reading or Reading.of(None)
     check_flags(args)
     args.learning_rate = args.learning_rate or (LORA_RATE if args.lora else RATE)
     is_chats = args.text and args.text.suffix.lower() in (".jsonl", ".ndjson", ".json")
     plain_text, source = "" if is_chats else common.read_text(args.text), Source(args.model)
+    if reading.follows_add_bos_token:
+        source.add_bos_if_configured()
     longest = source.config.longest_row
     if args.length and args.length > longest:
         raise SystemExit(f"--length must be at most {longest} for this model.")
     if is_chats:
-        text = lm_text.from_chats(args.text, source.tokenizer, args.length, longest)
+        text = chats.read(args.text, source.tokenizer, args.length, longest, reading.date)
     else:
         length = args.length or min(LENGTH, longest)
-        text = lm_text.from_plain_text(plain_text, source.tokenizer, length, is_marked)
+        text = lm_text.from_plain_text(plain_text, source.tokenizer, length, reading.is_marked)
     args.length = text.length
     return source, text
 
@@ -237,11 +281,8 @@ def settings_of(args: argparse.Namespace, source: Source, text: Text) -> dict[st
 
 def main(argv: list[str] | None = None) -> None:
     args, mesh = argument_parser().parse_args(argv), Mesh(jax.devices(), ("data",))
-    # A run from before optax_lamb 0.2.0 goes on with the rows that it has held out and learned.
-    saved = resuming.saved_settings(args.out)
-    is_marked = saved is None or "rows have BOS and EOS" in saved
-    source, text = read_inputs(args, is_marked)
-    settings = settings_of(args, source, text) | {"rows have BOS and EOS": is_marked or None}
+    source, text = read_inputs(args, reading := Reading.of(args.out))
+    settings = settings_of(args, source, text) | reading.settings()
     resuming.check_folder(args.out, settings, checkpoints := args.out / "checkpoints" / args.mode)
     runs = plan_runs(args, source.config)
     sizes = [fitting.size_of(stepper.shapes()[0]) for stepper in runs.values()]
@@ -249,7 +290,10 @@ def main(argv: list[str] | None = None) -> None:
     resuming.require_room(
         args.out, sum(sizes) + max(sizes) + fitting.size_of(runs[args.mode].abstract)
     )
-    steps = {name: fitting.compile_and_check(name, x, args, mesh) for name, x in runs.items()}
+    held_out = text.held_out(args.held_out_rows)
+    steps = {
+        name: fitting.compile_and_check(name, x, args, mesh, held_out) for name, x in runs.items()
+    }
     resuming.claim_folder(args.out, settings | {"model hash": source.open_weights()}, checkpoints)
 
     curves = {}

@@ -15,7 +15,6 @@ from sklearn.model_selection import train_test_split
 from tqdm import trange
 
 import optax_lamb
-from support import common
 
 BATCH = 64
 OVERFLOWING_SCALE = 2.0**24
@@ -66,8 +65,8 @@ def train(
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=common.positive_int, default=600)
-    parser.add_argument("--seed", type=common.seed, default=0)
+    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--compute",
         choices=["float16", "bfloat16", "float32"],
@@ -75,6 +74,8 @@ def main(argv: list[str] | None = None) -> None:
         help="of the fp16 run; default: float16, which is what needs the loss scale",
     )
     args = parser.parse_args(argv)
+    if args.steps < 1 or not 0 <= args.seed < 2**32:
+        parser.error("--steps must be above 0, and --seed from 0 to 2**32 - 1.")
     runs = (jnp.float16, args.compute, OVERFLOWING_SCALE), (jnp.float32, jnp.float32, 1.0)
     for dtype, compute, scale in runs:
         accuracy, state = train(dtype, compute, scale, args.steps, args.seed)

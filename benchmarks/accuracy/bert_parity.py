@@ -1,10 +1,11 @@
 """Compares the BERT example's logits with those of transformers, which must be installed.
 
-Usage: bert_parity.py [Hugging Face name or folder]
+Usage: python -m benchmarks.accuracy.bert_parity [Hugging Face name or folder]
 """
 
 import sys
 
+import jax
 import numpy as np
 import torch
 import transformers
@@ -19,9 +20,10 @@ SENTENCES = [
 ]
 
 
+@jax.default_matmul_precision("highest")  # Or a recent GPU would use TF32.
 def main(name: str = "google-bert/bert-base-uncased") -> None:
     source = bert.Source(name)
-    ours = nnx.merge(bert.abstract(source.config)[0], source.load())
+    ours = nnx.merge(bert.abstract(source.config, "float32")[0], source.load())
     theirs = transformers.BertForMaskedLM.from_pretrained(name).eval()
     for sentence in SENTENCES:
         tokens = np.array([source.tokenizer.encode(sentence)])

@@ -82,6 +82,7 @@ def snapshots(
         stepper.lower(args.batch, args.length, mesh).compile(),
         text.held_out(args.held_out_rows),
     )
+    args.mode = name.removesuffix("-undithered")  # It says how the masters are stored.
     changing, frozen = finetune_lm.start(args, source, stepper, mesh)
     for first, last in zip([0, *args.after], args.after, strict=False):
         for done in trange(first + 1, last + 1, desc=name):
@@ -105,7 +106,9 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--after", nargs="+", type=int, default=[40, 200], help="rising steps")
     parser.add_argument("--only", nargs="+", choices=RUNS, default=RUNS)
     args = parser.parse_args(argv)
-    source, text = finetune_lm.read_inputs(args, is_marked=False)
+    source, text = finetune_lm.read_inputs(
+        args, finetune_lm.Reading.of(None)._replace(is_marked=False)
+    )
     source.open_weights()
     baseline, no_steps = "optax-fp32", argparse.Namespace(**vars(args))
     no_steps.after = [0]

@@ -14,6 +14,7 @@ import finetune_lm
 from support import lm_steps
 
 
+@jax.default_matmul_precision("highest")  # Or a recent GPU would use TF32.
 def compare(argv: list[str] | None = None) -> dict[str, float]:
     args = finetune_lm.argument_parser().parse_args(argv)
     args.compute = "float32"

@@ -1,4 +1,4 @@
-"""Trains and times our small AdamW beside those of `flashoptim-jax` and `rollfast`, if installed."""
+"""Trains and times our small AdamW beside `flashoptim-jax` and `rollfast`, if installed."""
 
 import functools
 import importlib.util
@@ -16,6 +16,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import optax_lamb
 import train_transformer
 from benchmarks import workloads
+from benchmarks.accuracy import transformer
 from benchmarks.counts import compiled
 from benchmarks.speed import stopwatch, timing
 from support import common
@@ -39,9 +40,7 @@ def float32(rate: optax.ScalarOrSchedule) -> Optimizer:
 
 def ours(mode: str, rate: optax.ScalarOrSchedule) -> Optimizer:
     """Without dither, which the peers lack, so that the distances of the weights compare."""
-    tx = optax_lamb.adamw(
-        rate, weight_decay=DECAY, dither=False, **train_transformer.MODES[mode][1]
-    )
+    tx = optax_lamb.adamw(rate, weight_decay=DECAY, dither=False, **transformer.MODES[mode][1])
     return Optimizer(tx.init, workloads.stepper(tx))
 
 
@@ -85,11 +84,13 @@ def is_installed(module: str) -> bool:
 
 def train(optimizer: Optimizer, steps: int, seeds: int) -> list[tuple[float, np.ndarray]]:
     """For each seed, the held-out loss and the move of the weights that the user would ship."""
-    vocabulary, training, held_out = train_transformer.rows_of(common.read_text(None))
+    vocabulary, training, held_out = train_transformer.read_sequences(None)
 
     def model(seed: int) -> Any:
-        width = train_transformer.WIDTH
-        return nnx.split(train_transformer.Transformer(vocabulary, width, jnp.bfloat16, seed))
+        width, compute = train_transformer.WIDTH, common.default_compute()
+        return nnx.split(
+            train_transformer.Transformer(vocabulary, width, jnp.bfloat16, compute, seed)
+        )
 
     def flat(params: Any) -> np.ndarray:
         return np.concatenate([np.ravel(x).astype(float) for x in jax.tree.leaves(params)])
@@ -152,7 +153,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--tree", choices=workloads.TREES, default="bert", help="to time")
     args = parser.parse_args(argv)
 
-    schedule = train_transformer.schedule(train_transformer.LEARNING_RATES["adamw"], args.steps)
+    schedule = transformer.schedule(transformer.LEARNING_RATES["adamw"], args.steps)
     makers, shapes = contenders(), workloads.TREES[args.tree]()
     trained = {name: train(make(schedule), args.steps, args.seeds) for name, make in makers.items()}
     weights, optimizers = timing.Weights(shapes), {k: make(1e-3) for k, make in makers.items()}

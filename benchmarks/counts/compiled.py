@@ -35,9 +35,12 @@ gpu_device_info {
 }
 platform_name: "CUDA"  device_description_str: "NVIDIA H100 80GB HBM3"
 """
+# Colab's usual card. Its compute capability, 7.5, has no bf16 products.
+T4 = H100.replace("major: 9", "major: 7 minor: 5").replace("NVIDIA H100 80GB HBM3", "Tesla T4")
+T4 = T4.replace("232448", "65536").replace("233472", "65536")  # Its shared memory.
 # The machine code is never run, so neither LLVM nor the assembler need optimise it.
 OPTIONS: dict[str, dict[str, Any]] = {"cpu": {"xla_backend_optimization_level": 0}}
-OPTIONS["h100"] = OPTIONS["cpu"] | {
+OPTIONS["h100"] = OPTIONS["t4"] = OPTIONS["cpu"] | {
     "xla_gpu_autotune_level": 0,
     "xla_gpu_disable_gpuasm_optimizations": True,
 }
@@ -75,9 +78,10 @@ def devices(target: str, several: bool) -> np.ndarray:
     describe = topologies.get_topology_desc
     if target == "cpu":
         found = jax.devices("cpu")
-    elif target == "h100":
+    elif target in ("h100", "t4"):
         topology = "1x1x8" if several else "1x1x1"
-        found = describe(platform="cuda", topology=topology, target_config=H100).devices
+        config = H100 if target == "h100" else T4
+        found = describe(platform="cuda", topology=topology, target_config=config).devices
     else:
         found = describe("v5e:4x4" if several else "v5e:2x2", "tpu").devices
     grid: np.ndarray = np.array(found)

@@ -5,10 +5,13 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 import train_transformer
 from benchmarks import workloads
+from benchmarks.accuracy import transformer
 from benchmarks.speed import stopwatch
+from support.common import default_compute
 
 VOCABULARY = 100
 
@@ -23,8 +26,11 @@ def main(argv: list[str] | None = None) -> None:
     batch = np.random.default_rng(0).integers(VOCABULARY, size=shape, dtype=np.int32)
     runners = {}
     for mode in ("optax-fp32", "fp32", "bf16"):
-        _, step, *carry = train_transformer.prepare(mode, VOCABULARY, 1000, 0, args.width)
-        on_host = jax.device_get((*carry, batch))
+        dtype, tx = transformer.MODES[mode][0], transformer.make_optimizer(mode, 1000)
+        model = train_transformer.Transformer(VOCABULARY, args.width, dtype, default_compute(), 0)
+        graph, params = nnx.split(model)
+        step = functools.partial(train_transformer.step, graph, tx)
+        on_host = jax.device_get((params, tx.init(params), batch))
         make = functools.partial(jax.tree.map, jnp.array, on_host)
         runners[mode] = stopwatch.jax_runner(step, on_host, make, args.steps)
     rows = stopwatch.rows_of(runners, stopwatch.interleave(runners, args.rounds))

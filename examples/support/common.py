@@ -80,8 +80,9 @@ def positive_float(text: str) -> float:
 
 
 def default_compute() -> str:
-    """Accelerators multiply bf16 matrices fastest, and a CPU float32 ones."""
-    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    """A CPU is faster in float32, and a GPU below compute capability 8 has no bf16 products."""
+    major = getattr(jax.devices()[0], "compute_capability", "").partition(".")[0]
+    return "float32" if jax.default_backend() == "cpu" or major in ("5", "6", "7") else "bfloat16"
 
 
 def add_compute_flag(parser: argparse.ArgumentParser) -> None:
@@ -89,7 +90,8 @@ def add_compute_flag(parser: argparse.ArgumentParser) -> None:
         "--compute",
         choices=["bfloat16", "float32"],
         default=default_compute(),
-        help="the dtype of the matrix products; default: bfloat16, or on a CPU float32",
+        help="the dtype of the matrix products; default: bfloat16 where the device is fast in it. "
+        "From Ampere on, a GPU rounds the operands of float32 products to TF32",
     )
 
 
@@ -116,6 +118,14 @@ def shardings(tree: Any, mesh: Mesh) -> Any:
         return NamedSharding(mesh, PartitionSpec(*[None] * (leaf.ndim - 1), "data"))
 
     return jax.tree.map(of_leaf, tree)
+
+
+def replace_value(variable: Any, value: np.ndarray) -> None:
+    """Frees the array in an NNX variable, and only then puts `value` on its devices."""
+    old = variable.get_value()
+    sharding = old.sharding
+    old.delete()
+    variable.set_value(jax.device_put(value, sharding))
 
 
 def hash_of(arrays: Iterable[np.ndarray]) -> str:

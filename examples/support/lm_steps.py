@@ -51,8 +51,12 @@ class Stepper:
     def model(self, changing: Any, frozen: Any) -> Llama:
         raise NotImplementedError
 
-    def with_masters(self, changing: Any, frozen: Any, weights: nnx.State) -> Any:
-        """The changing tree, after `optax_lamb.set_master_params`."""
+    def residuals(self, changing: Any) -> dict[Any, nnx.Variable]:
+        """The variables that hold the residuals of the masters, by the paths of their weights."""
+        raise NotImplementedError
+
+    def weights(self, changing: Any) -> dict[Any, nnx.Variable]:
+        """The variables that hold the trained weights, by their paths in the model."""
         raise NotImplementedError
 
     def shapes(self) -> tuple[Any, Any]:
@@ -95,13 +99,12 @@ class Usual(Stepper):
     def model(self, changing: Any, frozen: Any) -> Llama:
         return nnx.merge(self._graph, changing, frozen, copy=True)[0]
 
-    def with_masters(self, changing: Any, frozen: Any, weights: nnx.State) -> Any:
-        model, optimizer = nnx.merge(self._graph, changing, frozen)
-        params, optimizer.opt_state = optax_lamb.set_master_params(
-            optimizer.opt_state, nnx.state(model), weights
-        )
-        nnx.update(model, params)
-        return self._split(model, optimizer)[1]
+    def residuals(self, changing: Any) -> dict[Any, nnx.Variable]:
+        pairs = nnx.to_flat_state(changing[1])
+        return {path[path.index("residual") + 1 :]: x for path, x in pairs if "residual" in path}
+
+    def weights(self, changing: Any) -> dict[Any, nnx.Variable]:
+        return dict(nnx.to_flat_state(changing[0]))
 
     def _split(self, model: Llama, optimizer: nnx.Optimizer) -> Any:
         return nnx.split((model, optimizer), nnx.Any(self.trained, nnx.OptState), ...)
@@ -128,7 +131,7 @@ class Layerwise(Stepper):
     """Steps each layer during the backward pass, and so never holds all gradients."""
 
     def init(self, model: Llama) -> tuple[Any, Any]:
-        params = _halves(nnx.state(model))
+        params = _shared_and_layers(nnx.state(model))
         return (params, self._trainer().init(params)), ()
 
     def step(self, changing: Any, frozen: Any, batch: Batch) -> tuple[Any, tuple[jax.Array, ...]]:
@@ -139,9 +142,12 @@ class Layerwise(Stepper):
         (shared, layers), _ = changing
         return nnx.merge(nnx.graphdef(self.abstract), shared, {"layers": layers}, copy=True)
 
-    def with_masters(self, changing: Any, frozen: Any, weights: nnx.State) -> Any:
-        params, state = changing
-        return optax_lamb.set_master_params(state, params, _halves(weights))
+    def residuals(self, changing: Any) -> dict[Any, nnx.Variable]:
+        shared, layers = (optax.tree.get(state, "residual") for state in changing[1])
+        return _by_path(shared[0], layers[1])
+
+    def weights(self, changing: Any) -> dict[Any, nnx.Variable]:
+        return _by_path(*changing[0])
 
     def _trainer(self) -> Any:
         without_layers = nnx.clone(self.abstract)
@@ -161,5 +167,10 @@ class Layerwise(Stepper):
         return optax_lamb.layerwise(self.tx, first, layer, last, **options)
 
 
-def _halves(params: nnx.State) -> tuple[nnx.State, nnx.State]:
+def _shared_and_layers(params: nnx.State) -> tuple[nnx.State, nnx.State]:
     return nnx.State({k: x for k, x in params.items() if k != "layers"}), params["layers"]
+
+
+def _by_path(shared: nnx.State, layers: nnx.State) -> dict[Any, nnx.Variable]:
+    pairs = nnx.to_flat_state(nnx.State({**shared, "layers": layers}))
+    return {path: variable for path, variable in pairs if variable is not None}

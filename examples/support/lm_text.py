@@ -1,17 +1,11 @@
-"""A plain text, or a file of chats, as rows of tokens for a language model."""
+"""Sequences of tokens for a language model, and how a plain text is cut into them."""
 
-import array
 import functools
-import json
-import os
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from support import common, pretrained
-
-_EXAMPLE = '{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", ...}]}'
 
 
 class Batch(NamedTuple):
@@ -26,11 +20,19 @@ class Text:
     """Rows of up to `length + 1` tokens, of which every tenth is held out."""
 
     def __init__(
-        self, tokens: np.ndarray, is_learned: np.ndarray, bounds: np.ndarray, length: int
+        self,
+        tokens: np.ndarray,
+        is_learned: np.ndarray,
+        bounds: np.ndarray,
+        length: int,
+        stop_token: int | None = None,
     ) -> None:
-        """Row `i` lies from `bounds[i]` to `bounds[i + 1]` in the first two arrays."""
+        """Row `i` lies from `bounds[i]` to `bounds[i + 1]` in the first two arrays.
+
+        The `stop_token` is the one that the model learns to end an answer with, if there is one.
+        """
         self._tokens, self._is_learned, self._bounds = tokens, is_learned, bounds
-        self.length = length
+        self.length, self.stop_token = length, stop_token
         self.training, self._held_out = common.hold_out(np.arange(len(bounds) - 1))
 
     def batch(self, seed: int, step: int, rows: int) -> Batch:
@@ -81,89 +83,3 @@ def from_plain_text(text: str, tokenizer: Any, length: int, is_marked: bool = Tr
     starts = np.arange(0, len(tokens) - 1, length + 1)  # A row of one token would have no label.
     bounds = np.append(starts, min(len(tokens), starts[-1] + length + 1))
     return Text(tokens, np.broadcast_to(True, tokens.shape), bounds, length)
-
-
-def from_chats(path: Path, tokenizer: Any, length: int | None, longest_row: int) -> Text:
-    """One row for each line, in which only the answers are learned. None fits the longest chat."""
-    template = _Template(tokenizer)
-    tokens, is_learned, bounds = array.array("i"), bytearray(), array.array("q", [0])
-    try:
-        file = path.open("rb")
-    except OSError as error:
-        raise SystemExit(f"Cannot read --text {path}: {error.strerror}. Give a file.") from None
-    with file:
-        for number, line in enumerate(file, 1):
-            try:
-                if text := line.decode("utf-8-sig").strip():
-                    own_tokens, answers = template.encode(_parsed(text), length, longest_row)
-                    tokens.extend(own_tokens)
-                    is_learned += answers.tobytes()
-                    bounds.append(len(tokens))
-            except Exception as error:  # A chat template raises whatever it likes.
-                raise SystemExit(f"Cannot use line {number} of --text {path}: {error}") from None
-    common.require_ten_rows(len(bounds) - 1, 10, "chats")
-    length = length or int(np.diff(bounds).max()) - 1
-    return Text(np.asarray(tokens), np.frombuffer(is_learned, bool), np.asarray(bounds), length)
-
-
-def _parsed(line: str) -> dict[str, Any]:
-    try:
-        chat = json.loads(line)
-        has_text = all(
-            isinstance(x.get("content"), str) or x["tool_calls"] for x in chat["messages"]
-        )
-        roles = [x["role"] for x in chat["messages"]]
-    except (ValueError, LookupError, TypeError, AttributeError):
-        has_text = False
-    if not has_text:
-        raise ValueError(f"it is no chat. Each line must be JSON like {_EXAMPLE}.")
-    if "assistant" not in roles or roles[0] == "assistant":
-        raise ValueError(
-            'it needs a message of the role "assistant", and another before the first.'
-        )
-    return chat
-
-
-class _Template:
-    """A model's chat template, and where in its text the answers lie."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        if not tokenizer.chat_template:
-            raise SystemExit(
-                "--model has no chat template. Give its Instruct version, or plain --text."
-            )
-        self._tokenizer = tokenizer
-        probe = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "ANSWER"}]
-        self._end_of_answer = self._render(probe).rpartition("ANSWER")[2].strip()
-        if not self._end_of_answer:
-            raise SystemExit("The chat template of --model does not mark the end of an answer.")
-
-    def encode(
-        self, chat: dict[str, Any], length: int | None, longest_row: int
-    ) -> tuple[list[int], np.ndarray]:
-        """The tokens, and for each whether it belongs to an answer or to the mark that ends one."""
-        messages, tools = chat["messages"], chat.get("tools")
-        text = self._render(messages, tools)
-        found = self._tokenizer(
-            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )
-        if (needed := len(found.input_ids) - 1) > (length or longest_row):
-            remedy = "Leave --length out" if needed <= longest_row else "Shorten it"
-            raise ValueError(
-                f"it has {needed} tokens, and a row {length or longest_row}. {remedy}."
-            )
-        (starts, ends), is_answer = np.transpose(found.offset_mapping), np.zeros(needed + 1, bool)
-        for before in (messages[:i] for i, x in enumerate(messages) if x["role"] == "assistant"):
-            # An answer starts where the prompt for it would end.
-            prompt = self._render(before, tools, add_generation_prompt=True)
-            start = len(os.path.commonprefix([prompt, text]))  # noqa: RUF071
-            if start < len(prompt) and not text.startswith(self._render(before, tools)):
-                raise ValueError(
-                    "the chat template rewrites its earlier turns. Keep only one answer."
-                )
-            end = text.index(self._end_of_answer, start) + len(self._end_of_answer)
-            is_answer |= (ends > start) & (starts < end)
-        return found.input_ids, is_answer
-
-    def _render(self, messages: list[Any], tools: Any = None, **options: bool) -> str:
-        return self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **options)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import safetensors.numpy
 import transformers
@@ -53,6 +54,13 @@ class Checkpoint:
         """Whether the model is right without this tensor, for which it has no parameter."""
         raise NotImplementedError
 
+    def add_bos_if_configured(self) -> None:
+        """`transformers` 5 ignores `add_bos_token` in the config beside a tokenizer.json."""
+        path, tokenizer = self._folder / "tokenizer_config.json", self.tokenizer
+        is_asked_for = path.exists() and _read_json(path).get("add_bos_token")
+        if is_asked_for and tokenizer.encode("a")[0] != tokenizer.bos_token_id:
+            tokenizer.add_bos_token = True
+
     def open_weights(self) -> str:
         """Fetches the weights and checks them against the config. Returns their hash."""
         with self.explained():
@@ -74,8 +82,13 @@ class Checkpoint:
         arrays = [self.tensor(name) for name in self.stored_names(key)]
         return _transposed(key, np.stack(arrays) if key[0] == "layers" else arrays[0])
 
-    def export(self, folder: Path, weights: Mapping[Key, Any], dtype: Any) -> None:
-        """Writes a checkpoint that this class and the transformers library can read."""
+    def export(
+        self, folder: Path, weights: Mapping[Key, Any], dtype: Any, stop_token: int | None = None
+    ) -> None:
+        """Writes a checkpoint that this class and the transformers library can read.
+
+        Generation will also end at any `stop_token`.
+        """
         stored: dict[str, np.ndarray] = {}
         for key, array in weights.items():
             array = _transposed(key, np.asarray(array, dtype))
@@ -89,13 +102,12 @@ class Checkpoint:
         with common.writing(folder):
             shutil.rmtree(draft, ignore_errors=True)
             self.tokenizer.save_pretrained(draft)
-            # This is the class's name that transformers 4 knows too.
-            names = '"TokenizersBackend"', '"PreTrainedTokenizerFast"'
-            path = draft / "tokenizer_config.json"
-            path.write_text(path.read_text("utf-8").replace(*names), "utf-8")
+            _make_readable_by_version_4(draft / "tokenizer_config.json", self.tokenizer)
             for path in {path for pattern in _COPIED for path in self._folder.glob(pattern)}:
                 shutil.copyfile(path, draft / path.name)
             common.write_json(draft / "config.json", config)
+            if stop_token is not None:
+                self._add_stop_token(draft / "generation_config.json", stop_token)
             safetensors.numpy.save_file(stored, draft / _WEIGHTS, {"format": "pt"})
             # safetensors lets only the owner read its file, whatever the umask says.
             shutil.copymode(draft / "config.json", draft / _WEIGHTS)
@@ -117,6 +129,14 @@ class Checkpoint:
                 f"model of a type in {self.model_types}, or a folder with its config.json, "
                 "tokenizer.json and safetensors files."
             ) from None
+
+    def _add_stop_token(self, path: Path, token: int) -> None:
+        """Without this file, `transformers` takes the special tokens from the model's config."""
+        special = {f"{x}_token_id": getattr(self.settings, f"{x}_token_id") for x in ("bos", "eos")}
+        settings = _read_json(path) if path.exists() else special
+        known = jax.tree.leaves([settings.get("eos_token_id"), self.tokenizer.eos_token_id, token])
+        stop_tokens = list(dict.fromkeys(known))
+        common.write_json(path, settings | {"eos_token_id": stop_tokens})
 
     def _fetch(self, *patterns: str) -> Path:
         if Path(self._model).is_dir():
@@ -180,6 +200,16 @@ def tokenize(text: str, tokenizer: Any) -> np.ndarray:
         pieces.append(np.array(encode(lead + text[start:end])[len(encode(lead)) :], np.int32))
         start = end
     return np.concatenate(pieces)
+
+
+def _make_readable_by_version_4(path: Path, tokenizer: Any) -> None:
+    """Gives a tokenizer's config the names that both `transformers` 4 and 5 know."""
+    config = _read_json(path) | {"model_input_names": tokenizer.model_input_names}
+    if config["tokenizer_class"] == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(config.get("extra_special_tokens"), list):  # Version 4 expects a dictionary.
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    common.write_json(path, config)
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
+from orbax.checkpoint.experimental.v1 import options as saving
 
 import optax_lamb
 from support import common
 
+SAVED_GB_AT_A_TIME = 8
 _DRAFT = "settings.partial"  # The settings get their real name only once they are written whole.
 
 
@@ -74,6 +77,25 @@ def _holds_a_checkpoint(folder: Path) -> bool:
     return any(path.name.isdigit() for path in folder.glob("*"))
 
 
+class _InBatches(saving.SerializationStatusCallback):
+    """Without this priority, Orbax copies all arrays to the host at once, whatever its limit is."""
+
+    def key_priority(self, keypath: Any) -> Any:
+        return saving.TransferPriority.ASYNCHRONOUS_DEPRIORITIZED
+
+
+def _handler() -> ocp.PyTreeCheckpointHandler:
+    """A GPU's arrays pass through a pinned pool of 64 GiB, which a large run would overflow."""
+    handlers = ocp.type_handlers
+    by_type = handlers.create_type_handler_registry(
+        (jax.Array, handlers.ArrayHandler(callback=_InBatches())),
+        (np.ndarray, handlers.NumpyHandler()),
+    )
+    return ocp.PyTreeCheckpointHandler(
+        save_device_host_concurrent_gb=SAVED_GB_AT_A_TIME, type_handler_registry=by_type
+    )
+
+
 class Metrics:
     """A log in JSON Lines. It starts by dropping the steps that are about to be taken again."""
 
@@ -98,7 +120,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         options = ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
-        self._folder, handler = folder, ocp.PyTreeCheckpointHandler()
+        self._folder, handler = folder, _handler()
         with self._reading():
             self._manager = ocp.CheckpointManager(
                 folder.resolve(), options=options, item_handlers=handler
@@ -117,9 +139,16 @@ class Checkpoints:
             self._manager.wait_until_finished()  # The next step reuses these arrays' memory.
         self.steps_done = steps_done
 
-    def stop_for_divergence(self, step: int) -> NoReturn:
+    def stop_for_divergence(self, step: int, quantity: str = "loss") -> NoReturn:
         also = ", and give another --out" if self.steps_done else ""
-        raise SystemExit(f"The loss is not finite at step {step}. Lower --learning-rate{also}.")
+        if quantity == "gradient":  # The weights gave a finite loss, so they have not blown up.
+            raise SystemExit(
+                f"The gradient is not finite at step {step}, though the loss is. Try --compute "
+                f"float32, or a lower --learning-rate{also}."
+            )
+        raise SystemExit(
+            f"The {quantity} is not finite at step {step}. Lower --learning-rate{also}."
+        )
 
     def restore(self, fresh: Any) -> Any:
         """The saved tree, sharded like a `fresh` one, which is deleted first to make room."""

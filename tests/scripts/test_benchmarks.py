@@ -2,7 +2,10 @@
 
 import json
 import math
+import os
 import re
+import subprocess
+import sys
 from unittest import mock
 
 import jax
@@ -170,3 +173,15 @@ def test_nvidias_tools_may_come_from_the_path(tmp_path, monkeypatch):
     for path in wanted:
         path.touch(0o755)
     assert machine_code.tools() == list(map(str, wanted))
+
+
+SCRIPTS = [x for x in report.ROOT.glob("benchmarks/*/*.py") if "__main__" in x.read_text("utf-8")]
+
+
+def test_every_benchmark_loads_from_a_checkout_with_no_pythonpath():
+    pytest.importorskip("torch", reason="The parity scripts need it.")
+    modules = ", ".join(f"benchmarks.{x.parent.name}.{x.stem}" for x in SCRIPTS)
+    environment = {name: x for name, x in os.environ.items() if name != "PYTHONPATH"}
+    command = [sys.executable, "-c", f"import {modules}"]
+    assert len(SCRIPTS) > 10
+    assert subprocess.run(command, cwd=report.ROOT, env=environment).returncode == 0

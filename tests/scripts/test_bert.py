@@ -15,7 +15,12 @@ import transformers
 
 import train_bert
 from benchmarks.accuracy import bert_drift
-from compute import assert_compiles_for_an_h100, dtypes_of_products
+from compute import (
+    assert_compiles_for_a_t4,
+    assert_compiles_for_an_h100,
+    default_on_a_t4,
+    dtypes_of_products,
+)
 from helpers import assert_close, assert_same_bits, contents
 from support import bert, masked_text
 
@@ -87,6 +92,10 @@ def test_the_flag_sets_the_dtype_of_every_product(compute, wanted):
 
 def test_the_step_compiles_for_an_h100(h100):
     assert_compiles_for_an_h100(*step_and_arguments("bfloat16"))
+
+
+def test_the_default_step_compiles_for_a_t4(h100):
+    assert_compiles_for_a_t4(*step_and_arguments(default_on_a_t4()))
 
 
 def test_the_tables_gradients_add_up_over_thousands_of_tokens(folder):

@@ -16,8 +16,16 @@ from flax import nnx
 import large_batch
 import optax_lamb
 import train_fp16_sgd
+import train_layerwise
 import train_transformer
-from compute import assert_compiles_for_an_h100, dtypes_of_products
+from benchmarks.accuracy import transformer
+from compute import (
+    as_if_on,
+    assert_compiles_for_a_t4,
+    assert_compiles_for_an_h100,
+    default_on_a_t4,
+    dtypes_of_products,
+)
 from helpers import needs_muon_axes
 from manual import ROOT
 from support import common
@@ -38,7 +46,7 @@ each_compute = pytest.mark.parametrize("compute", ["float32", "bfloat16"])
 def test_bf16_training_follows_fp32_only_with_a_master(compute, tmp_path, capsys):
     flags = "--steps", "150", "--compute", compute
     train_transformer.main(["--compare", *flags, "--out", str(tmp_path)])
-    train_transformer.main(["--mode", "no-master", *flags])
+    transformer.train("no-master", "lamb", list(flags))
     found = re.findall(r"(\S+): held-out loss \S+ -> (\S+)", capsys.readouterr().out)
     loss = {mode: float(end) for mode, end in found}
     assert loss["bf16"] == pytest.approx(loss["optax-fp32"], rel=0.01)
@@ -50,18 +58,30 @@ def test_bf16_training_follows_fp32_only_with_a_master(compute, tmp_path, capsys
     ("mode", "optimizer"),
     [("fp16", "lamb"), ("2-byte", "adamw"), pytest.param("3-byte", "muon", marks=needs_muon_axes)],
 )
-def test_other_modes_learn_the_users_text(mode, optimizer):
-    curve = train_transformer.train(TEXT, mode, steps=40, rate=0.01, optimizer=optimizer)
+def test_other_modes_learn_the_users_text(mode, optimizer, tmp_path):
+    (tmp_path / "text").write_text(TEXT, encoding="utf-8")
+    flags = ["--text", str(tmp_path / "text"), "--steps", "40", "--learning-rate", "0.01"]
+    curve = transformer.train(mode, optimizer, flags)
     assert curve[40] < 0.7 * curve[0]
-    dtype = train_transformer.MODES[mode][0]
-    params = nnx.state(nnx.eval_shape(lambda: train_transformer.Transformer(9, 64, dtype, 0)))
-    optax_lamb.check_precision(train_transformer.make_optimizer(mode, 40, 0.01, optimizer), params)
+    params = nnx.state(nnx.eval_shape(lambda: small_transformer(transformer.MODES[mode][0])))
+    optax_lamb.check_precision(transformer.make_optimizer(mode, 40, 0.01, optimizer), params)
+
+
+def small_transformer(dtype, compute="float32"):
+    return train_transformer.Transformer(9, 64, dtype, compute, 0)
+
+
+def test_the_benchmarks_default_run_is_the_examples(capsys):
+    train_transformer.main(["--steps", "20"])
+    transformer.main(["--steps", "20", "--seeds", "1", "--mode", "bf16"])
+    example, benchmark = re.findall(r"^bf16: .*", capsys.readouterr().out, re.MULTILINE)
+    assert example == benchmark
 
 
 @needs_muon_axes
 def test_muon_takes_the_blocks_kernels_as_matrices_and_only_its_own_modes(capsys):
-    params = nnx.state(nnx.eval_shape(lambda: train_transformer.Transformer(9, 64, "float32", 0)))
-    axes = jax.tree.structure(params).flatten_up_to(train_transformer.muon_axes(params))
+    params = nnx.state(nnx.eval_shape(lambda: small_transformer("float32")))
+    axes = jax.tree.structure(params).flatten_up_to(transformer.muon_axes(params))
     matrices = [
         tuple(math.prod(leaf.shape[a] for a in side) for side in x)
         for leaf, x in zip(jax.tree.leaves(params), axes, strict=True)
@@ -69,7 +89,7 @@ def test_muon_takes_the_blocks_kernels_as_matrices_and_only_its_own_modes(capsys
     ]
     assert matrices == [*[(64, 64)] * 4, (256, 64), (64, 256)]
     with pytest.raises(SystemExit):
-        train_transformer.main(["--optimizer", "muon", "--mode", "5-byte"])
+        transformer.main(["--optimizer", "muon", "--mode", "5-byte"])
     assert "muon has no --mode 5-byte" in capsys.readouterr().err
 
 
@@ -77,11 +97,18 @@ def test_a_windows_file_reads_like_a_clean_one(tmp_path):
     path = tmp_path / "text"
     path.write_bytes(b"\xef\xbb\xbf" + TEXT.replace("\n", "\r\n").encode())
     assert common.read_text(path) == TEXT
+    (clean := tmp_path / "clean").write_bytes(TEXT.encode())
+    np.testing.assert_equal(*map(train_transformer.read_sequences, (path, clean)))
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "Cannot read"), (b" \n", "is empty"), (b"caf\xe9", "not UTF-8"), (b"abc", "too short")],
+    [
+        (None, "Cannot read"),
+        (b" \n", "is empty|too short"),
+        (b"caf\xe9", "UTF-8"),
+        (b"abc", "too short"),
+    ],
 )
 def test_a_bad_text_gets_a_clear_message(content, message, tmp_path):
     path = tmp_path / "text"
@@ -89,11 +116,26 @@ def test_a_bad_text_gets_a_clear_message(content, message, tmp_path):
         path.write_bytes(content)
     with pytest.raises(SystemExit, match=message):
         train_transformer.main(["--text", str(path)])
+    with pytest.raises(SystemExit, match=message):
+        common.split_rows(np.array(list(common.read_text(path))), 4, "characters")
 
 
-def test_fp16_sgd_recovers_from_overflow_and_matches_fp32(capsys):
-    train_fp16_sgd.main([])
-    found = re.findall(r"accuracy (\S+)%.* (\d+) steps skipped", capsys.readouterr().out)
+def run_alone(name, folder):
+    """What the example prints when it is copied to an empty folder, and run with no arguments."""
+    script = shutil.copy(ROOT / "examples" / name, folder)
+    return subprocess.check_output([sys.executable, script], cwd=folder, text=True)
+
+
+def test_the_transformer_learns_when_it_is_copied_alone(tmp_path):
+    start, end = re.search(
+        r"loss (\S+) -> (\S+)", run_alone("train_transformer.py", tmp_path)
+    ).groups()
+    assert float(end) < float(start) / 2
+
+
+def test_fp16_sgd_recovers_from_overflow_and_matches_fp32(tmp_path):
+    printed = run_alone("train_fp16_sgd.py", tmp_path)
+    found = re.findall(r"accuracy (\S+)%.* (\d+) steps skipped", printed)
     (fp16, skipped), (fp32, _) = np.array(found, float)
     assert 0 < skipped < 20
     assert fp32 > 95
@@ -120,11 +162,22 @@ def test_large_batch_writes_its_table_and_plot(compute, tmp_path, monkeypatch):
     assert (tmp_path / "large_batch.png").exists()
 
 
-@pytest.mark.parametrize(("backend", "wanted"), [("cpu", "float32"), ("gpu", "bfloat16")])
-def test_the_default_compute_follows_the_device(backend, wanted, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: backend)
-    common.add_compute_flag(parser := argparse.ArgumentParser())
-    assert parser.parse_args([]).compute == wanted
+@pytest.mark.parametrize(
+    ("device", "wanted"),
+    [
+        (("cpu",), "float32"),
+        (("gpu", "7.5"), "float32"),
+        (("gpu", "8.0"), "bfloat16"),
+        (("gpu", "10.0"), "bfloat16"),
+        (("gpu", "gfx942"), "bfloat16"),
+        (("tpu",), "bfloat16"),
+    ],
+)
+def test_the_default_compute_follows_the_device(device, wanted):
+    with as_if_on(*device):
+        common.add_compute_flag(parser := argparse.ArgumentParser())
+        assert parser.parse_args([]).compute == wanted
+        assert train_transformer.parse_arguments([]).compute == wanted
 
 
 def test_a_row_that_is_looked_up_1000_times_gets_its_whole_gradient():
@@ -137,8 +190,18 @@ def test_a_row_that_is_looked_up_1000_times_gets_its_whole_gradient():
 
 
 def transformer_step(compute):
-    _, step, params, state = train_transformer.prepare("3-byte", 9, 10, 0, compute=compute)
-    return step, params, state, np.zeros((32, 49), np.int32)
+    graph, params = nnx.split(small_transformer(jnp.bfloat16, compute))
+    tx = transformer.make_optimizer("3-byte", 10)
+    step = jax.jit(functools.partial(train_transformer.step, graph, tx))
+    return step, params, jax.eval_shape(tx.init, params), np.zeros((32, 49), np.int32)
+
+
+def layerwise_step(_):
+    blocks = nnx.vmap(lambda key: train_layerwise.Block(nnx.Rngs(key)))(
+        jax.random.split(jax.random.key(0))
+    )
+    trainer, params = train_layerwise.make_trainer(train_layerwise.Ends(nnx.Rngs(0)), blocks, 10)
+    return jax.jit(trainer.step), params, trainer.init(params), train_layerwise.padded_lines()[:4]
 
 
 def convnet_step(compute):
@@ -169,9 +232,13 @@ def test_the_step_compiles_for_an_h100(make, h100):
     assert_compiles_for_an_h100(*make("bfloat16"))
 
 
+@pytest.mark.parametrize("make", [transformer_step, convnet_step, large_batch_run, layerwise_step])
+def test_the_default_step_compiles_for_a_t4(make, h100):
+    assert_compiles_for_a_t4(*make("float16" if make is convnet_step else default_on_a_t4()))
+
+
 def test_the_layerwise_example_learns_when_it_is_copied_alone(tmp_path):
-    script = shutil.copy(ROOT / "examples/train_layerwise.py", tmp_path)
-    printed = subprocess.check_output([sys.executable, script], cwd=tmp_path, text=True)
+    printed = run_alone("train_layerwise.py", tmp_path)
     accuracies = [float(x) for x in re.findall(r"accuracy (\S+)%", printed)]
     # Always guessing a space, the most common character, would get about 15% right.
     assert accuracies[0] < 15 and min(accuracies[-2:]) > 30

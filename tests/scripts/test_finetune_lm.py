@@ -22,7 +22,13 @@ import finetune_lm
 import optax_lamb
 import tiny_llama
 from benchmarks.accuracy import lm_gain
-from compute import assert_compiles_for_an_h100, dtypes_of_products
+from compute import (
+    as_if_on,
+    assert_compiles_for_a_t4,
+    assert_compiles_for_an_h100,
+    default_on_a_t4,
+    dtypes_of_products,
+)
 from helpers import assert_close, assert_same_bits, contents
 from lm_runs import (
     TEXT,
@@ -186,6 +192,12 @@ def test_the_flag_sets_the_dtype_of_every_product(folder, compute, wanted):
 
 def test_the_step_compiles_for_an_h100(folder, h100):
     assert_compiles_for_an_h100(*step_and_arguments(folder, "--compute", "bfloat16"))
+
+
+def test_the_default_step_compiles_for_a_t4_which_bf16_would_not(folder, h100):
+    assert_compiles_for_a_t4(*step_and_arguments(folder, "--compute", default_on_a_t4()))
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?i)bf16"):
+        assert_compiles_for_a_t4(*step_and_arguments(folder, "--compute", "bfloat16"))
 
 
 def test_a_killed_run_resumes_bit_for_bit(folder, tmp_path):
@@ -411,7 +423,7 @@ def test_a_step_that_cannot_fit_stops_before_the_weights_are_read(
     monkeypatch.setattr(fitting, "room_on_each_device", lambda: 1000)
     with pytest.raises(SystemExit, match=r"(?s)does not fit.*--layerwise.*--mode 2-byte.*--length"):
         finetune_lm.main(flags(folder, tmp_path / "run", "--model", model))
-    assert re.search(r"Peak of the compiled step: \S+ kB .* of 1.0 kB", capsys.readouterr().out)
+    assert re.search(r"Peak of the run: \S+ kB .* of 1.0 kB", capsys.readouterr().out)
 
 
 def test_on_an_accelerator_the_room_is_its_allocators_limit(monkeypatch):
@@ -433,6 +445,37 @@ def test_after_a_nan_before_the_first_checkpoint_a_lower_rate_runs(folder, tmp_p
         finetune_lm.main(flags(folder, tmp_path, "--learning-rate", 1e38))
     printed(flags(folder, tmp_path))
     assert_same_bits(weights(tmp_path), weights(folder / "run"))
+
+
+def test_a_nan_gradient_is_not_called_a_loss(folder, tmp_path, monkeypatch):
+    loss_of = lm_steps.loss_of
+
+    def with_nan_gradient(model, batch):
+        return loss_of(model, batch) + jnp.sqrt(0 * model.norm.scale[...].sum())
+
+    monkeypatch.setattr(lm_steps, "loss_of", with_nan_gradient)
+    with IN_CHUNKS("nan"), pytest.raises(SystemExit, match="The gradient is not finite at step 1"):
+        finetune_lm.main(flags(folder, tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("version", "variables", "advice"),
+    [
+        ((0, 11, 0), {}, ["XLA_CLIENT_MEM_FRACTION"]),
+        ((0, 12, 1), {}, []),
+        ((0, 12, 1), {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}, ["XLA_CLIENT_MEM_FRACTION"]),
+        ((0, 12, 1), {"XLA_PYTHON_CLIENT_MEM_FRACTION": ".5"}, ["XLA_PYTHON_CLIENT_MEM_FRACTION"]),
+    ],
+)
+def test_a_larger_fraction_of_the_gpu_is_advised_only_where_it_helps(version, variables, advice):
+    args, stepper = finetune_lm.argument_parser().parse_args([]), mock.Mock(has_masters=True)
+    with (
+        as_if_on("gpu", "7.5"),
+        mock.patch.object(jax, "__version_info__", version),
+        mock.patch.dict(os.environ, variables, clear=True),
+    ):
+        remedies = " ".join(fitting._remedies(args, stepper))
+    assert re.findall(r"XLA_\w+", remedies) == advice and "bfloat16" not in remedies
 
 
 def full_disk(path, *_, **__):

@@ -1,4 +1,4 @@
-"""The language-model example's rows, from a plain text and from chats."""
+"""The language-model example's sequences from a plain text, and the tokenizer that it exports."""
 
 import json
 
@@ -6,63 +6,15 @@ import numpy as np
 import pytest
 import transformers
 from tokenizers import (
-    Tokenizer,
-    decoders,
-    models,
-    normalizers,
     pre_tokenizers,
-    processors,
-    trainers,
 )
 
+import finetune_lm
+import lm_runs
 import tiny_llama
 from lm_runs import exported_loss, flags, gains, printed
-from support import common, llama_files, lm_text, pretrained
-
-TEMPLATE = (
-    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content | trim }}</s>\n{% endfor %}"
-    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
-)
-TEXT = common.read_text(None)[:20_000] + " déjà vu, 你好" * 20
-
-
-def make_tokenizer(is_byte_level=True, adds_bos=False):
-    core, alphabet = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel.alphabet()
-    if is_byte_level:
-        core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-        core.decoder = decoders.ByteLevel()
-    else:  # As Llama 2's, it puts a space before the text.
-        core.normalizer = normalizers.Prepend(" ")
-        core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never")
-    options = {
-        "special_tokens": ["<s>", "</s>"],
-        "initial_alphabet": alphabet,
-        "show_progress": False,
-    }
-    core.train_from_iterator([TEXT], trainers.BpeTrainer(vocab_size=400, **options))
-    if adds_bos:
-        core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
-    marks = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **marks)
-
-
-TOKENIZER = make_tokenizer()
-
-
-def chat(*turns):
-    roles = ["user", "assistant"] * len(turns)
-    messages = [{"role": role, "content": x} for role, x in zip(roles, turns, strict=False)]
-    return json.dumps({"messages": messages}, ensure_ascii=False)
-
-
-def read(folder, data, length=None, tokenizer=TOKENIZER):
-    (path := folder / "chats.jsonl").write_bytes(data.encode() if isinstance(data, str) else data)
-    return lm_text.from_chats(path, tokenizer, length, 64)
-
-
-def learned(text, row):
-    batch = text.rows([row])
-    return TOKENIZER.decode(batch.labels[batch.weights > 0])
+from support import llama_files, lm_text, pretrained
+from tiny_tokenizer import TEMPLATE, TEXT, TOKENIZER, chat, make_tokenizer
 
 
 @pytest.mark.parametrize("is_byte_level", [True, False])
@@ -86,54 +38,6 @@ def test_each_row_comes_once_an_epoch_in_a_new_order():
     seen = np.concatenate([text.batch(0, step, 4).tokens[:, 0] // 2 for step in range(1, 46)])
     assert sorted(seen[:90]) == sorted(seen[90:]) == [x for x in range(100) if x % 10 != 9]
     assert (seen[:90] != seen[90:]).mean() > 0.9
-
-
-def test_only_the_answers_and_their_ends_are_learned_each_token_alike(tmp_path):
-    lines = [chat("Hi", " Hi ", "More?", "déjà vu"), *[chat("Hi", "Yes")] * 9]
-    text = read(tmp_path, "\ufeff" + "\r\n\r\n".join(lines))
-    assert [learned(text, row) for row in (0, 1)] == ["Hi</s>déjà vu</s>", "Yes</s>"]
-    batch = text.rows([0, 1])
-    assert TOKENIZER.decode(batch.tokens[0]).startswith(
-        "<s>user\nHi</s>\n<s>assistant\nHi</s>\n<s>"
-    )
-    assert len(set(batch.weights.flat)) == 2 and batch.weights.sum() == pytest.approx(2)
-
-
-def test_a_template_may_add_to_the_last_answer_alone_as_qwen3s_does(tmp_path):
-    tokenizer = make_tokenizer()
-    tokenizer.chat_template = TEMPLATE.replace(
-        "{{ m.c", "{{ '[think]' if loop.last and m.role == 'assistant' }}{{ m.c"
-    )
-    text = read(tmp_path, f"{chat('a', 'b', 'c', 'd')}\n" * 10, tokenizer=tokenizer)
-    assert learned(text, 0) == "b</s>[think]d</s>"
-
-
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        (b'{"messages": [', "it is no chat"),
-        (b'{"text": "Hi"}', "it is no chat"),
-        (b'{"messages": [{"role": "user"}]}', "it is no chat"),
-        (b"[1]", "it is no chat"),
-        (chat("Hi").encode(), 'needs a message of the role "assistant"'),
-        (chat("é", "Hi").encode("latin-1"), "utf-8"),
-        (chat("Hi", "word " * 99).encode(), r"it has \d+ tokens, and a row 64. Shorten it"),
-    ],
-)
-def test_a_bad_line_is_named(tmp_path, line, message):
-    with pytest.raises(SystemExit, match=f"line 3 of --text .*{message}"):
-        read(tmp_path, f"{chat('a', 'b')}\n\n".encode() + line)
-
-
-def test_other_mistakes_with_chats(tmp_path):
-    with pytest.raises(SystemExit, match=r"line 1 .* a row 4. Leave --length out"):
-        read(tmp_path, chat("a", "b"), length=4)
-    with pytest.raises(SystemExit, match="too short: it has 1 chats"):
-        read(tmp_path, chat("a", "b"))
-    plain = make_tokenizer()
-    plain.chat_template = None
-    with pytest.raises(SystemExit, match="no chat template"):
-        read(tmp_path, chat("a", "b"), tokenizer=plain)
 
 
 def test_a_token_that_only_the_tokenizers_config_adds_is_one_token(tmp_path):
@@ -182,3 +86,60 @@ def test_chats_train_and_a_byte_level_tokenizer_keeps_its_spaces_and_its_templat
     )
     found = parity.compare([*arguments, "--model", str(tmp_path / "run/model")])
     assert found["their loss"] == pytest.approx(exported_loss(output), abs=1e-4)
+
+
+def test_a_bos_that_only_the_config_asks_for_is_added_and_exported(tmp_path):
+    model = tiny_llama.write(tmp_path / "model")
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": "<unk>",
+        "add_bos_token": True,
+    }
+    (model / "tokenizer_config.json").write_text(json.dumps(settings))
+    (tmp_path / "text").write_text(lm_runs.TEXT, encoding="utf-8")
+    args, source, text = lm_runs.inputs(flags(tmp_path, tmp_path))
+    assert (text.batch(0, 1, 8).tokens[:, 0] == 0).all()
+    source.export(tmp_path / "export", {}, np.float32)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "export").encode("cat") == [0, 2]
+    of_an_older_run = finetune_lm.Reading.of(None)._replace(follows_add_bos_token=False)
+    assert (finetune_lm.read_inputs(args, of_an_older_run)[1].batch(0, 1, 8).tokens != 0).all()
+
+
+def test_the_export_names_its_special_tokens_as_transformers_4_does(tmp_path):
+    model, tokenizer = tiny_llama.write(tmp_path / "model", vocab_size=401), make_tokenizer()
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<turn>"]})
+    tokenizer.save_pretrained(model)
+    llama_files.Source(str(model)).export(tmp_path / "export", {}, np.float32)
+    config = json.loads((tmp_path / "export/tokenizer_config.json").read_bytes())
+    assert (
+        config["additional_special_tokens"] == ["<turn>"] and "extra_special_tokens" not in config
+    )
+    assert "token_type_ids" not in config["model_input_names"]
+    assert (
+        "<turn>"
+        in transformers.AutoTokenizer.from_pretrained(tmp_path / "export").all_special_tokens
+    )
+
+
+@pytest.mark.parametrize("has_generation_config", [False, True])
+def test_the_export_of_a_base_model_stops_at_the_end_of_an_answer(has_generation_config, tmp_path):
+    model, tokenizer = (
+        tiny_llama.write(tmp_path / "model", vocab_size=401, eos_token_id=1),
+        make_tokenizer(),
+    )
+    tokenizer.add_tokens(["<|end|>"], special_tokens=True)
+    tokenizer.chat_template = TEMPLATE.replace("</s>", "<|end|>")
+    tokenizer.save_pretrained(model)
+    if has_generation_config:
+        (model / "generation_config.json").write_text('{"eos_token_id": 1, "max_length": 7}')
+    (tmp_path / "chats.jsonl").write_text(f"{chat('a', 'b')}\n" * 10)
+    options = "--text", tmp_path / "chats.jsonl", "--length", 32
+    args, source, text = lm_runs.inputs(flags(tmp_path, tmp_path, *options))
+    finetune_lm.export(
+        args, source, text, finetune_lm.load_model(args, source, "bfloat16", lm_runs.mesh())
+    )
+    generation = transformers.GenerationConfig.from_pretrained(model)
+    assert (
+        generation.eos_token_id == [1, 400]
+        and (generation.max_length == 7) == has_generation_config
+    )
