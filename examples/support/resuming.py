@@ -141,14 +141,9 @@ class Checkpoints:
 
     def stop_for_divergence(self, step: int, quantity: str = "loss") -> NoReturn:
         also = ", and give another --out" if self.steps_done else ""
-        if quantity == "gradient":  # The weights gave a finite loss, so they have not blown up.
-            raise SystemExit(
-                f"The gradient is not finite at step {step}, though the loss is. Try --compute "
-                f"float32, or a lower --learning-rate{also}."
-            )
-        raise SystemExit(
-            f"The {quantity} is not finite at step {step}. Lower --learning-rate{also}."
-        )
+        fault = f"The {quantity} is not finite at step {step}"
+        fault += ", though the loss is" if quantity == "gradient" else ""
+        raise SystemExit(f"{fault}. Lower --learning-rate{also}.")
 
     def restore(self, fresh: Any) -> Any:
         """The saved tree, sharded like a `fresh` one, which is deleted first to make room."""

@@ -128,7 +128,8 @@ def _check_state(
                 f"No step reaches the state's {entry}, so that leaf loses steps. A wrapper must "
                 "return the new state of the optimizer inside it."
             )
-        if not is_16bit(entry.value) or optax_name(entry.kind) in _SHORT_LIVED:
+        is_exempt = entry.role is Role.RESIDUAL or optax_name(entry.kind) in _SHORT_LIVED
+        if is_exempt or not is_16bit(entry.value):
             continue
         if entry.place in chosen and entry.role is Role.COPY:
             raise ValueError(

@@ -306,13 +306,13 @@ def test_the_old_state_outlives_a_donation_of_the_new(halfway):
 def test_it_needs_no_memory_beside_the_two_states(monkeypatch):
     params = {str(i): jnp.ones(2**14, BF16) for i in range(8)}
     tx, state = ol.lamb(0.1, master_weights="split", moment_dtype=BF16), ol.lamb(0.1).init(params)
-    seen, place = [], ol._state.recoding.placed_like
+    seen, place = [], ol._state.convert.placed_like
 
     def live():
         return sum(x.nbytes for x in jax.live_arrays() if x.size == 2**14)
 
     monkeypatch.setattr(
-        ol._state.recoding, "placed_like", lambda *x: seen.append(live()) or place(*x)
+        ol._state.convert, "placed_like", lambda *x: seen.append(live()) or place(*x)
     )
     before, new = live(), ol.convert_state(state, params, tx)
     assert 0 < max(seen) - before <= sum(x.nbytes for x in jax.tree.leaves(new))

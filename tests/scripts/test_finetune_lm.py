@@ -441,7 +441,7 @@ def test_a_finished_model_without_checkpoints_is_not_overwritten(folder, tmp_pat
 
 
 def test_after_a_nan_before_the_first_checkpoint_a_lower_rate_runs(folder, tmp_path):
-    with pytest.raises(SystemExit, match=r"not finite at step .\. Lower --learning-rate\.$"):
+    with pytest.raises(SystemExit, match=r"not finite at step .*\. Lower --learning-rate\.$"):
         finetune_lm.main(flags(folder, tmp_path, "--learning-rate", 1e38))
     printed(flags(folder, tmp_path))
     assert_same_bits(weights(tmp_path), weights(folder / "run"))
