@@ -48,7 +48,7 @@ def rescale_and_clip(
         factors: Sequence[Array] = ()
         if max_norm is not None:
             norm = norms.global_norm(rescaled, tree, axis_name, rescale, max_abs)
-            factors = shrink_factors(norm, max_norm)
+            factors = _shrink_factors(norm, max_norm)
         clipped = {name: rescaled(x, rescale, max_abs, factors) for name, x in tree.floats.items()}
         return tree.unflatten(tree.leaves | clipped), state
 
@@ -66,7 +66,7 @@ def rescaled(
     return grad
 
 
-def shrink_factors(norm_in_units: Array, max_norm: Scalar) -> tuple[Array, Array]:
+def _shrink_factors(norm_in_units: Array, max_norm: Scalar) -> tuple[Array, Array]:
     """Two factors whose product brings the norm down to `max_norm`.
 
     For a huge norm, a single factor could underflow. So the first brings it down to a waypoint that

@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from optax_lamb._analysis.dependence import is_kept_once
 from optax_lamb._base.arrays import is_key, is_trainable
-from optax_lamb._base.trees import Params, Tree, with_paths
+from optax_lamb._base.trees import Params, Tree, refilled, with_paths
 from optax_lamb._base.xla_hints import by_platform, following_sharding
 from optax_lamb._format import LayerwiseState
 from optax_lamb._layerwise import keys
@@ -63,7 +63,7 @@ class LayerOptimizer:
         pairs = zip(jax.vmap(for_layer)(params[1]), self._is_kept_once, strict=True)
         # A key in the state would otherwise equal that in the state of the shared leaves.
         arrays = [keys.for_layer(x[0], 0) if is_kept_once else x for x, is_kept_once in pairs]
-        layers_state = _like(self._layer_state, arrays)
+        layers_state = refilled(self._layer_state, arrays)
         state = LayerwiseState(self._tx.init((params[0], self._no_layers)), layers_state)
         weights = dict(with_paths(params))
 
@@ -74,7 +74,7 @@ class LayerOptimizer:
             return following_sharding(entry.value, weight) if mirrors else entry.value
 
         entries = describe_by_field(state, params)
-        return _like(state, [sharded(x) for x in entries])
+        return refilled(state, [sharded(x) for x in entries])
 
     def step_shared(self, shared: Tree, state: Tree, grads: Tree, skip: Array) -> tuple[Tree, Tree]:
         params, grads = (shared, self._no_layers), (grads, self._no_layers)
@@ -93,7 +93,7 @@ class LayerOptimizer:
                 arrays[i] = jnp.where(index == 0, x, keys.for_layer(x, index))
         params, grads = (self._no_shared, one_layer(layers, index)), (self._no_shared, grads)
         extra_args = keys.for_layer(self._extra_args, index)
-        old = params, _like(state, arrays)
+        old = params, refilled(state, arrays)
 
         def step(skip: Array | None) -> tuple[Tree, Tree]:
             return self._step(*old, grads, skip, extra_args)
@@ -109,7 +109,7 @@ class LayerOptimizer:
 
         triples = zip(stacked, jax.tree.leaves(state), self._is_kept_once, strict=True)
         arrays = [x if is_kept_once else written(whole, x) for whole, x, is_kept_once in triples]
-        return jax.tree.map(written, layers, weights), _like(state, arrays)
+        return jax.tree.map(written, layers, weights), refilled(state, arrays)
 
     def with_old_counts_if(self, skip: Array, state: Tree, first_state: Tree) -> Tree:
         """The layers' state. If a step is given up after their turn, they must not count it."""
@@ -117,7 +117,7 @@ class LayerOptimizer:
         arrays = [
             jnp.where(skip, old, x) if is_kept_once else x for old, x, is_kept_once in triples
         ]
-        return _like(state, arrays)
+        return refilled(state, arrays)
 
     def _step(
         self,
@@ -137,8 +137,4 @@ class LayerOptimizer:
         fixed = {path for name, path in tree.paths.items() if not is_trainable(tree.leaves[name])}
         pairs = zip(describe_by_field(state, visible), jax.tree.leaves(new_state), strict=True)
         arrays = [old.value if old.path in fixed else new for old, new in pairs]
-        return tree.unflatten(tree.leaves | stepped), _like(state, arrays)
-
-
-def _like(tree: Tree, arrays: list[Array]) -> Tree:
-    return jax.tree.unflatten(jax.tree.structure(tree), arrays)
+        return tree.unflatten(tree.leaves | stepped), refilled(state, arrays)
