@@ -18,6 +18,10 @@ BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 HOST_MEMORY_WORKS = jax.__version_info__ >= (0, 10)  # Under `jit` and on explicit axes too.
 IS_OLDEST_OPTAX = optax.__version__ == "0.2.5"
 needs_muon_axes = pytest.mark.skipif(IS_OLDEST_OPTAX, reason="Its Muon takes only plain matrices.")
+# XLA's flags for compiling quickly. Later versions of it have only the new emitters.
+ONE_CORE_FLAGS = {"xla_cpu_parallel_codegen_split_count": 1}  # Each core has tests of its own.
+OLD_EMITTERS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+LOW_EFFORT_FLAGS = ONE_CORE_FLAGS | OLD_EMITTERS
 STORAGES = tuple(MASTERS)
 SHAPES = {"kernel": (5, 7), "twin": (5, 7), "bias": (7,), "scalar": ()}
 _ORDER = jax.make_user_context()  # JAX keeps the traces for each of its values apart.
@@ -167,7 +171,8 @@ def most_live_bytes(function):
     device, most, latest_ids = jax.devices()[0], 0, None
 
     def live():
-        shards = (x for array in jax.live_arrays() for x in array.addressable_shards)
+        arrays = (x for x in jax.live_arrays() if x.sharding.memory_kind == "device")
+        shards = (x for array in arrays for x in array.addressable_shards)
         own = {x.data.unsafe_buffer_pointer(): x.data.nbytes for x in shards if x.device == device}
         return sum(own.values())
 
