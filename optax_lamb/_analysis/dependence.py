@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import optax
 
+from optax_lamb._analysis import contents
 from optax_lamb._analysis.precision import require_masters, state_and_options
 from optax_lamb._analysis.programs import RANDOM_DRAW, Slot, TracedUpdate, dependence
 from optax_lamb._base.arrays import is_key
@@ -18,16 +19,17 @@ from optax_lamb._state.entries import Entry, describe, describe_by_field
 _LAYERS = "1"  # The first key in the path of each leaf of the layers, in `(shared, layers)`.
 
 
-class Gradients(NamedTuple):
-    """The paths of two sets of leaves."""
+class Leaves(NamedTuple):
+    """The paths of three sets of leaves."""
 
-    needed: set[Path]  # For any other leaf, zeros are proved to give the same result.
+    needed: set[Path]  # For any other leaf, a gradient of zeros is proved to give the same result.
     trained: set[Path]  # Their gradients can change their weights, and so count in the norm.
+    moving: set[Path]  # The update of any other leaf is proved to be zero.
 
 
 def check_optimizer(
     tx: optax.GradientTransformationExtraArgs, shapes: Tree, extra_args: Mapping[str, object]
-) -> Gradients:
+) -> Leaves:
     """Raises unless `tx` can step the layers in turn. `shapes` has only one layer."""
     state, options = state_and_options(tx, shapes)
     traced = TracedUpdate(tx.update, shapes, state, shapes, extra_args)
@@ -39,8 +41,10 @@ def check_optimizer(
     paths = dict(with_paths(shapes))
     once = {id(x.value) for x in describe_by_field(state, shapes) if is_kept_once(x, paths)}
     flow.refuse_what_layers_would_share([x for x in traced.inputs if id(x.value) in once])
-    require_masters(traced, describe(state, shapes), options)
-    return flow.gradients()
+    updates = contents.of_updates(traced, of_grads=contents.Content.UNRELATED)
+    require_masters(traced, updates, describe(state, shapes), options)
+    moving = {path for path, content in updates.items() if content is not contents.Content.ZERO}
+    return Leaves(*flow.needed_and_trained(), moving)
 
 
 def is_kept_once(entry: Entry, param_paths: Container[Path]) -> bool:
@@ -75,18 +79,17 @@ class _Flow:
         of_results, of_effects = dependence(traced.program)
         self._read = of_effects.union(*of_results)
         self._sources = {x[:2]: found for x, found in zip(traced.results, of_results, strict=True)}
-        self._updated = [x.path for x in traced.results if x.tree == "updates"]
+        updated = [x.path for x in traced.results if x.tree == "updates"]
+        self._reaching_update = {path: self._reaching("updates", path) for path in updated}
 
-    def gradients(self) -> Gradients:
+    def needed_and_trained(self) -> tuple[set[Path], set[Path]]:
         read = [x for i, x in enumerate(self._inputs) if i in self._read]
-        reaching = [x for path in self._updated for x in self._reaching("updates", path)[0]]
-        return Gradients(
-            *({x.path for x in slots if x.tree == "grads"} for slots in (read, reaching))
-        )
+        reaching = [x for slots, _ in self._reaching_update.values() for x in slots]
+        return _paths_of_gradients(read), _paths_of_gradients(reaching)
 
     def refuse_combined_leaves(self) -> None:
-        for path in self._updated:
-            for slot in self._reaching("updates", path)[0]:
+        for path, (slots, _) in self._reaching_update.items():
+            for slot in slots:
                 if slot.tree in ("grads", "params") and slot.path != path:
                     _refuse_combined(path)
 
@@ -99,8 +102,7 @@ class _Flow:
         # Each layer gets keys of its own in place of these.
         extra_args = [x for x in self._inputs if x.tree == "extra_args"]
         keys = {x[:2] for x in kept_once + extra_args if is_key(x.value)}
-        for path in self._updated:
-            slots, is_random = self._reaching("updates", path)
+        for path, (slots, is_random) in self._reaching_update.items():
             if is_random and path[0] == _LAYERS and keys.isdisjoint(x[:2] for x in slots):
                 raise ValueError(
                     f"`tx` would draw the same random numbers for each layer of '{name_of(path)}'. "
@@ -117,6 +119,10 @@ class _Flow:
             earlier = (self._sources.get(self._inputs[i][:2], ()) for i in new - {RANDOM_DRAW})
             new = set[int]().union(*earlier) - found
         return [self._inputs[i] for i in sorted(found - {RANDOM_DRAW})], RANDOM_DRAW in found
+
+
+def _paths_of_gradients(slots: list[Slot]) -> set[Path]:
+    return {x.path for x in slots if x.tree == "grads"}
 
 
 def _refuse_combined(path: Path) -> NoReturn:

@@ -11,7 +11,7 @@ from optax_lamb._analysis.contents import Content
 from optax_lamb._analysis.programs import TracedUpdate, dependence
 from optax_lamb._analysis.refusals import wrap_the_chain
 from optax_lamb._base.arrays import dtype_of, is_16bit, wide_dtype
-from optax_lamb._base.trees import Params, Tree, name_of
+from optax_lamb._base.trees import Params, Path, Tree, name_of
 from optax_lamb._state.access import weights_16bit
 from optax_lamb._state.entries import Entry, Role, describe, optax_name
 from optax_lamb._state.options import Options, listening
@@ -60,7 +60,7 @@ def check_precision(tx: optax.GradientTransformation, params: Tree, **extra_args
             "check_precision(tx, params), axis_name=..., axis_size=1)()`."
         )
         raise
-    require_masters(traced, entries, options)
+    require_masters(traced, contents.of_updates(traced, Content.UNRELATED), entries, options)
     try:
         weights_16bit(state, params)
     except ValueError:
@@ -79,15 +79,19 @@ def state_and_options(tx: optax.GradientTransformation, params: Tree) -> tuple[T
     return state, [options for _, options in heard]
 
 
-def require_masters(traced: TracedUpdate, state: list[Entry], options: Iterable[Options]) -> None:
+def require_masters(
+    traced: TracedUpdate,
+    updates: dict[Path, Content],
+    state: list[Entry],
+    options: Iterable[Options],
+) -> None:
     """Raises unless the update of each 16-bit leaf comes unchanged from a master, or is zero."""
-    found = contents.of_updates(traced, of_grads=Content.UNRELATED)
     # `sam` moves the weights away for a few steps, and adds the way back to the master's update.
     perturbed = {x.path for x in state if (optax_name(x.kind), x.field) == ("SAMState", "cache")}
     not_from_master = Content.UNRELATED | Content.WEIGHT | contents.ALTERED
 
     def keeps_steps(path: tuple[str, ...]) -> bool:
-        content = found.get(path, Content.ZERO)
+        content = updates.get(path, Content.ZERO)
         if path in perturbed and content & Content.SHIFTED:
             return not content & Content.CHANGED
         has_updates = Content.UPDATE in content or content is Content.ZERO
@@ -99,7 +103,7 @@ def require_masters(traced: TracedUpdate, state: list[Entry], options: Iterable[
     if losing := [x for x in leaves_16bit if not keeps_steps(x.path)]:
         first, more = losing[0], f" In all, {len(losing)} leaves do." if len(losing) > 1 else ""
         fault = "does not come from a master"
-        if found[first.path] & contents.ALTERED:
+        if updates[first.path] & contents.ALTERED:
             fault = "is changed after its master, or scaled in float16 before it"
         raise ValueError(
             f"Leaf '{name_of(first.path)}' loses steps in {first.value.dtype}: its update {fault}."

@@ -10,13 +10,16 @@ values of a 16-bit dtype. A *binade* is the range from one power of two to the n
 spacing is constant.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
+
+_Result = TypeVar("_Result")
 
 
 def is_array(leaf: object) -> bool:
@@ -69,16 +72,56 @@ def sharded_like(x: Array, model: Array) -> Array:
     return jax.sharding.reshard(x, wanted) if differs else x
 
 
+def is_on_host(leaf: object) -> bool:
+    """Whether it is an array, or the shape of one, that is offloaded to the host's memory."""
+    is_placed = isinstance(leaf, Array | jax.ShapeDtypeStruct)
+    return is_placed and jax.typeof(leaf).memory_space == jax.memory.Space.Host
+
+
 def on_device(x: Array) -> Array:
-    """`x` in device memory, where it must be for arithmetic, if it was offloaded to the host."""
-    is_on_host = isinstance(x, Array) and jax.typeof(x).memory_space == jax.memory.Space.Host
-    return jax.device_put(x, jax.memory.Space.Device) if is_on_host else x
+    """`x` in device memory, where it must be for arithmetic."""
+    return jax.device_put(x, jax.memory.Space.Device) if is_on_host(x) else x
+
+
+def on_host(x: Array) -> Array:
+    """`x` in the host's memory. A key stays, since its type cannot say that it is there."""
+    return x if is_on_host(x) or is_key(x) else jax.device_put(x, jax.memory.Space.Host)
+
+
+def in_memory_of(x: Array, model: Array) -> Array:
+    return on_host(x) if is_on_host(model) else on_device(x)
+
+
+def elementwise(function: Callable[..., _Result], *arrays: Any) -> _Result:
+    """Calls an elementwise `function` on the device, for arrays of one shape in any memory.
+
+    Stacked matrices in the host's memory may be too large for the device. They go through it a
+    layer at a time, and the results stay on the host. A scalar result then comes for each layer.
+    """
+
+    def is_streamed(x: Array) -> bool:
+        return is_on_host(x) and x.ndim > 2 and not is_split_along_layers(x)
+
+    def of_layer(layer: Any) -> Any:
+        results = function(*jax.tree.map(on_device, layer))
+        return jax.tree.map(lambda x: on_host(x) if x.ndim else x, results)
+
+    if any(map(is_streamed, jax.tree.leaves(arrays))):
+        return lax.map(of_layer, arrays)
+    return function(*jax.tree.map(on_device, arrays))
+
+
+def is_split_along_layers(x: Array) -> bool:
+    """Whether devices have different parts of axis 0. Under `jit`, only explicit axes show that."""
+    sharding: Any = jax.typeof(x).sharding if is_traced(x) else getattr(x, "sharding", None)
+    names_an_axis = any(tuple(getattr(sharding, "spec", ()))[:1])
+    return names_an_axis and sharding.shard_shape(x.shape)[0] != len(x)
 
 
 def placed_like(x: Array, model: Array) -> Array:
     """`x` on the devices of `model`, and in its kind of memory."""
     if is_traced(x) or is_traced(model):
-        return sharded_like(x, model)
+        return in_memory_of(sharded_like(x, model), model)
     return jax.device_put(x, model.sharding) if getattr(model, "committed", False) else x
 
 

@@ -64,6 +64,11 @@ def not_before(x: Array, other: Array) -> Array:
     return by_platform(plain=lambda: x, gpu=lambda: jnp.where(opaque(False), other, x))
 
 
+def own_copy(x: Array) -> Array:
+    """`x`, in a new buffer on a GPU. XLA would remove a plain copy."""
+    return not_before(x, jnp.zeros_like(x))
+
+
 def in_row_major(x: Array) -> Array:
     """`x`, which a GPU lays out in the usual order, as it does the parameters and the state.
 

@@ -10,6 +10,8 @@ from jax import Array, lax
 from optax_lamb._base.arrays import (
     dtype_of,
     is_array,
+    is_key,
+    is_split_along_layers,
     is_traced,
     is_trainable,
     varying_along,
@@ -31,6 +33,13 @@ def check_params(params: Tree) -> None:
     for name, leaf in Params(params, allow_quantized=True).leaves.items():
         if not is_array(leaf):
             raise TypeError(f"Leaf '{name}' of `params` is no array. Filter it out of the model.")
+        # The type of a key does not say where it is, so only `init` can tell, from the array.
+        is_real_key = is_key(leaf) and isinstance(leaf, Array) and not is_traced(leaf)
+        if is_real_key and leaf.sharding.memory_kind == "pinned_host":
+            raise ValueError(
+                f"Leaf '{name}' is a PRNG key in host memory, where a jitted step cannot keep it. "
+                "Leave the keys on the device, and move only the other leaves."
+            )
     (first, stacked), *_ = layers = Params(params[1], allow_quantized=True).leaves.items()
     for name, leaf in layers:
         if not np.shape(leaf) or np.shape(leaf)[:1] != np.shape(stacked)[:1] or not len(leaf):
@@ -39,9 +48,7 @@ def check_params(params: Tree) -> None:
                 f"Leaf '{name}' of the layers has shape {np.shape(leaf)}{other}. Stack all of "
                 "them to one depth on axis 0, and put any other leaf among the shared ones."
             )
-        sharding = jax.typeof(leaf).sharding if is_traced(leaf) else getattr(leaf, "sharding", None)
-        spec = tuple(getattr(sharding, "spec", ()))
-        if sharding and any(spec[:1]) and sharding.shard_shape(leaf.shape)[0] != len(leaf):
+        if is_split_along_layers(leaf):
             raise ValueError(
                 f"Leaf '{name}' is split between devices along its layers, so each step would "
                 "gather all of them. Split it along another axis."

@@ -15,17 +15,14 @@ import optax
 from jax import Array, lax
 
 from optax_lamb._analysis.dependence import is_kept_once
-from optax_lamb._base.arrays import is_key, is_trainable
+from optax_lamb._base.arrays import is_key, is_trainable, on_device, on_host
 from optax_lamb._base.trees import Params, Tree, refilled, with_paths
-from optax_lamb._base.xla_hints import by_platform, following_sharding
+from optax_lamb._base.xla_hints import by_platform, following_sharding, opaque
 from optax_lamb._format import LayerwiseState
 from optax_lamb._layerwise import keys
+from optax_lamb._layerwise.streaming import Arrays, Turn, one_layer, scan_layers
 from optax_lamb._state.entries import Entry, describe_by_field
 from optax_lamb._step.skipping import update_unless
-
-
-def one_layer(layers: Tree, index: Array | int) -> Tree:
-    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index), layers)
 
 
 class LayerOptimizer:
@@ -42,7 +39,12 @@ class LayerOptimizer:
         extra_args: Mapping[str, object],
     ) -> None:
         self._tx, self._extra_args = tx, extra_args
-        self.shapes = jax.eval_shape(lambda x: keys.hidden((x[0], one_layer(x[1], 0))), params)
+        self.shapes = jax.eval_shape(
+            lambda shared, layers: keys.hidden(
+                (jax.tree.map(on_device, shared), one_layer(layers, 0))
+            ),
+            *params,
+        )
         self._no_shared, self._no_layers = jax.tree.map(lambda _: optax.MaskedNode(), params)
         layer = self._no_shared, self.shapes[1]
         self._layer_state, paths = jax.eval_shape(tx.init, layer), dict(with_paths(layer))
@@ -52,29 +54,30 @@ class LayerOptimizer:
         self._is_kept_once = [is_kept_once(x, paths) for x in entries]
         self._has_axis = [bool(x.path) and x.value.shape[:1] == (1,) for x in entries]
 
-    def init(self, params: Tree) -> LayerwiseState:
-        params = keys.hidden(params)
+    def init(self, params: Tree, offload: bool) -> LayerwiseState:
+        """Makes the layers' state a layer at a time, so that the device need never hold it all."""
 
-        def for_layer(weights: Tree) -> list[Array]:
-            layer = self._no_shared, jax.tree.map(lambda x: x[None], weights)
-            pairs = zip(jax.tree.leaves(self._tx.init(layer)), self._has_axis, strict=True)
-            return [x[0] if has_axis else x for x, has_axis in pairs]
+        def for_layer(_: None, turn: Turn) -> tuple[None, None, tuple[Arrays, Arrays]]:
+            stacked, kept_once = self.split(self._init((self._no_shared, turn.read)))
+            stacked = {i: x[0] if self._has_axis[i] else x for i, x in stacked.items()}
+            if offload:  # Without the barrier, XLA would copy equal arrays from host to host.
+                stacked = jax.tree.map(on_host, opaque(stacked))
+            return None, None, (stacked, kept_once)
 
-        pairs = zip(jax.vmap(for_layer)(params[1]), self._is_kept_once, strict=True)
+        _, _, (stacked, kept_once) = scan_layers(for_layer, None, params[1])
         # A key in the state would otherwise equal that in the state of the shared leaves.
-        arrays = [keys.for_layer(x[0], 0) if is_kept_once else x for x, is_kept_once in pairs]
-        layers_state = refilled(self._layer_state, arrays)
-        state = LayerwiseState(self._tx.init((params[0], self._no_layers)), layers_state)
-        weights = dict(with_paths(params))
+        kept_once = {i: keys.for_layer(x[0], 0) for i, x in kept_once.items()}
+        shared_state = self._init((jax.tree.map(on_device, params[0]), self._no_layers))
+        return LayerwiseState(shared_state, self.joined(stacked, kept_once))
 
-        def sharded(entry: Entry) -> Array:
-            """Under `jit`, the zeros of an Optax optimizer would be replicated."""
-            weight: Any = weights.get(entry.path)
-            mirrors = is_trainable(weight) and np.shape(weight) == np.shape(entry.value)
-            return following_sharding(entry.value, weight) if mirrors else entry.value
+    def split(self, state: Tree) -> tuple[Arrays, Arrays]:
+        """The layers' state as its stacked arrays, and those that it keeps once, such as counts."""
+        arrays = list(enumerate(jax.tree.leaves(state)))
+        stacked = {i: x for i, x in arrays if not self._is_kept_once[i]}
+        return stacked, {i: on_device(x) for i, x in arrays if self._is_kept_once[i]}
 
-        entries = describe_by_field(state, params)
-        return refilled(state, [sharded(x) for x in entries])
+    def joined(self, stacked: Arrays, kept_once: Arrays) -> Tree:
+        return refilled(self._layer_state, jax.tree.leaves(stacked | kept_once))
 
     def step_shared(self, shared: Tree, state: Tree, grads: Tree, skip: Array) -> tuple[Tree, Tree]:
         params, grads = (shared, self._no_layers), (grads, self._no_layers)
@@ -82,18 +85,16 @@ class LayerOptimizer:
         return shared, state
 
     def step_layer(
-        self, index: Array, layers: Tree, state: Tree, first_state: Tree, grads: Tree, skip: Array
-    ) -> tuple[Tree, Tree]:
-        """Writes one layer's step into the stacked arrays. Counts come from the `first_state`."""
-        stacked, arrays = jax.tree.leaves(state), jax.tree.leaves(first_state)
-        for i, x in enumerate(arrays):
-            if not self._is_kept_once[i]:
-                arrays[i] = lax.dynamic_index_in_dim(stacked[i], index, keepdims=self._has_axis[i])
-            elif is_key(x):  # Layer 0 comes last, so the key that it returns is kept.
-                arrays[i] = jnp.where(index == 0, x, keys.for_layer(x, index))
-        params, grads = (self._no_shared, one_layer(layers, index)), (self._no_shared, grads)
-        extra_args = keys.for_layer(self._extra_args, index)
-        old = params, refilled(state, arrays)
+        self, index: Array, weights: Tree, own: Arrays, kept_once: Arrays, grads: Tree, skip: Array
+    ) -> tuple[Tree, Arrays, Arrays]:
+        """Returns one layer's new weights, its `own` slices of the state, and those `kept_once`."""
+        arrays = {i: x if self._has_axis[i] else x[0] for i, x in own.items()}
+        kept_once = {  # Layer 0 comes last, so the key that it returns is kept.
+            i: jnp.where(index == 0, x, keys.for_layer(x, index)) if is_key(x) else x
+            for i, x in kept_once.items()
+        }
+        old = (self._no_shared, weights), self.joined(arrays, kept_once)
+        grads, extra_args = (self._no_shared, grads), keys.for_layer(self._extra_args, index)
 
         def step(skip: Array | None) -> tuple[Tree, Tree]:
             return self._step(*old, grads, skip, extra_args)
@@ -103,21 +104,21 @@ class LayerOptimizer:
         (_, weights), state = by_platform(
             plain=lambda: step(skip), cpu=lambda: lax.cond(skip, lambda: old, lambda: step(None))
         )
+        arrays, kept_once = self.split(state)
+        own = {i: x if self._has_axis[i] else x[None] for i, x in arrays.items()}
+        return weights, own, kept_once
 
-        def written(whole: Array, x: Array) -> Array:
-            return lax.dynamic_update_index_in_dim(whole, x, index, 0)
+    def _init(self, params: Tree) -> Tree:
+        params = keys.hidden(params)
+        state, weights = self._tx.init(params), dict(with_paths(params))
 
-        triples = zip(stacked, jax.tree.leaves(state), self._is_kept_once, strict=True)
-        arrays = [x if is_kept_once else written(whole, x) for whole, x, is_kept_once in triples]
-        return jax.tree.map(written, layers, weights), refilled(state, arrays)
+        def sharded(entry: Entry) -> Array:
+            """Under `jit`, the zeros of an Optax optimizer would be replicated."""
+            weight: Any = weights.get(entry.path)
+            mirrors = is_trainable(weight) and np.shape(weight) == np.shape(entry.value)
+            return following_sharding(entry.value, weight) if mirrors else entry.value
 
-    def with_old_counts_if(self, skip: Array, state: Tree, first_state: Tree) -> Tree:
-        """The layers' state. If a step is given up after their turn, they must not count it."""
-        triples = zip(*map(jax.tree.leaves, (first_state, state)), self._is_kept_once, strict=True)
-        arrays = [
-            jnp.where(skip, old, x) if is_kept_once else x for old, x, is_kept_once in triples
-        ]
-        return refilled(state, arrays)
+        return refilled(state, [sharded(x) for x in describe_by_field(state, params)])
 
     def _step(
         self,

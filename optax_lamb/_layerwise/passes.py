@@ -12,15 +12,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optax_lamb._analysis.programs import dependence
-from optax_lamb._base.arrays import is_on_one_device, widen
+from optax_lamb._base.arrays import is_on_one_device, on_host, widen
 from optax_lamb._base.formulas import Scalar
 from optax_lamb._base.trees import Tree
-from optax_lamb._base.xla_hints import opaque
+from optax_lamb._base.xla_hints import opaque, own_copy
 from optax_lamb._layerwise import inputs, keys
 from optax_lamb._layerwise.inputs import MicroBatches
+from optax_lamb._layerwise.streaming import Turn, scan_layers
 
 Grads = dict[int, Array]  # By the leaf's index among the shared leaves, or among those of a layer.
 _Index = Array | int  # That of a micro-batch.
+_Pause = Callable[[Tree], Tree]  # Returns its argument, once something else is done.
 
 
 class Passes(NamedTuple):
@@ -32,15 +34,21 @@ class Passes(NamedTuple):
     needed_shared: list[int]  # The indices of the leaves whose gradients are needed.
     needed_in_layer: list[int]
 
-    def forward(self, shared: Tree, layers: Tree) -> tuple[Tree, Tree, Tree]:
+    def forward(self, shared: Tree, layers: Tree, offload: bool) -> tuple[Tree, Tree, Tree]:
         """The last layer's output, each layer's input as it is kept, and each layer's aux."""
 
-        def through_layer(x: Tree, own: tuple[Array, Tree]) -> tuple[Tree, Tree]:
-            output, aux = self._map(lambda x, index: self._layer(*own, x, index), x)
-            return output, (jax.tree.map(_kept, x), aux)
+        def through_layer(x: Tree, turn: Turn) -> tuple[Tree, None, Tree]:
+            weights = _first_of(turn.read)
+            output, aux = self._map(lambda x, i: self._layer(turn.layer_index, weights, x, i), x)
+            kept = jax.tree.map(_kept, x)
+            if (
+                offload
+            ):  # The output takes the place of `x`, and would have to wait for the transfer.
+                kept = jax.tree.map(lambda y: on_host(own_copy(y)), kept)
+            return output, None, (kept, aux)
 
         x = self._map(lambda _, index: self._first(shared, index), None)
-        x, (layer_inputs, aux) = lax.scan(through_layer, x, (layer_indices(layers), layers))
+        x, _, (layer_inputs, aux) = scan_layers(through_layer, x, layers)
         return x, layer_inputs, aux
 
     def back_through_last(self, shared: Tree, x: Tree) -> tuple[Array, Grads, Tree, Tree]:
@@ -72,15 +80,17 @@ class Passes(NamedTuple):
         return mean(totals) / mean_weight, grads, cotangent, aux
 
     def back_through_layer(
-        self, layer_index: Array, weights: Tree, x: Tree, cotangent: Tree
+        self, turn: Turn, weights: Tree, x: Tree, cotangent: Tree
     ) -> tuple[Grads, Tree]:
         """The gradients of one layer, whose `weights` keep their first axis, and of its input."""
 
         def layer(weights: Tree, x: Tree, index: _Index) -> tuple[Tree, None]:
-            return self._layer(layer_index, _first_of(weights), x, index)[0], None
+            return self._layer(turn.layer_index, _first_of(weights), x, index)[0], None
 
-        x = jax.tree.map(lambda kept, like: kept.reshape(like.shape), x, cotangent)
-        grads, cotangent, _ = self._back(layer, weights, self.needed_in_layer, x, cotangent)
+        x = jax.tree.map(lambda kept, like: kept[0].reshape(like.shape), x, cotangent)
+        grads, cotangent, _ = self._back(
+            layer, weights, self.needed_in_layer, x, cotangent, halfway=turn.after_sending
+        )
         # Without the barrier, XLA might step some weights while it still needs the old ones. It
         # would then have to copy those of all layers.
         grads, cotangent = opaque((grads, cotangent))
@@ -118,13 +128,26 @@ class Passes(NamedTuple):
         """`function(x, index)` for each micro-batch."""
         return self._scan(lambda _, x, index: (None, function(x, index)), None, x)[1]
 
-    def _scan(self, function: Callable[..., Any], carry: Tree, x: Tree) -> tuple[Tree, Tree]:
-        """`lax.scan` of `function(carry, x, index)`. With one micro-batch, any carry will do."""
-        if self.batches.count == 1:
+    def _scan(
+        self, function: Callable[..., Any], carry: Tree, x: Tree, halfway: _Pause | None = None
+    ) -> tuple[Tree, Tree]:
+        """`lax.scan` of `function(carry, x, index)`. With one micro-batch, any carry will do.
+
+        After half of the micro-batches, the carry goes through `halfway`.
+        """
+        if (count := self.batches.count) == 1:
             carry, result = function(carry, _first_of(x), 0)
             return carry, jax.tree.map(lambda y: jnp.expand_dims(y, 0), result)
-        each = x, jnp.arange(self.batches.count)
-        return lax.scan(lambda carry, own: function(carry, *own), carry, each)
+
+        def scan(carry: Tree, which: slice) -> tuple[Tree, Tree]:
+            each = jax.tree.map(lambda y: y[which], (x, jnp.arange(count)))
+            return lax.scan(lambda carry, own: function(carry, *own), carry, each)
+
+        if halfway is None:
+            return scan(carry, slice(None))
+        carry, early = scan(carry, slice(count // 2))
+        carry, late = scan(halfway(carry), slice(count // 2, None))
+        return carry, jax.tree.map(lambda *halves: jnp.concatenate(halves), early, late)
 
     def _back(
         self,
@@ -134,6 +157,7 @@ class Passes(NamedTuple):
         x: Tree,
         cotangent: Tree,
         so_far: Grads | None = None,
+        halfway: _Pause | None = None,
     ) -> tuple[Grads, Tree, Tree]:
         """Differentiates the first result of `function(weights, x, index)`.
 
@@ -167,12 +191,8 @@ class Passes(NamedTuple):
             # If XLA knew these for zeros, a GPU would keep them to serve the step's own zeros too.
             zero = opaque(jnp.float32(0))
             sums = {i: jnp.full_like(widen(leaf), zero) for i, leaf in varied.items()} | sums
-        sums, (of_x, others) = self._scan(add_micro_batch, sums, (x, cotangent))
+        sums, (of_x, others) = self._scan(add_micro_batch, sums, (x, cotangent), halfway)
         return so_far | sums, of_x, others
-
-
-def layer_indices(layers: Tree) -> Array:
-    return jnp.arange(len(jax.tree.leaves(layers)[0]))
 
 
 def _first_of(stacked: Tree) -> Tree:
@@ -185,4 +205,5 @@ def _kept(x: Array) -> Array:
     If the layers want their input in another order, a GPU would otherwise transpose the inputs of
     all layers at once, into a second copy.
     """
-    return x.reshape(len(x), -1) if is_on_one_device(x) else x
+    is_whole = is_on_one_device(x) and not any(jax.typeof(x).sharding.spec)
+    return x.reshape(len(x), -1) if is_whole else x

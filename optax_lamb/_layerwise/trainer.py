@@ -7,18 +7,20 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import Array
 
 from optax_lamb._analysis.dependence import check_optimizer
 from optax_lamb._base import checks
+from optax_lamb._base.arrays import in_memory_of, on_device
 from optax_lamb._base.formulas import Scalar, shrink_factor
-from optax_lamb._base.trees import Params, Path, Tree
+from optax_lamb._base.trees import Params, Path, Tree, refilled
 from optax_lamb._base.xla_hints import opaque
 from optax_lamb._clipping import rescaled
 from optax_lamb._format import LayerwiseState
 from optax_lamb._layerwise import inputs, keys
-from optax_lamb._layerwise.optimizer import LayerOptimizer, one_layer
-from optax_lamb._layerwise.passes import Grads, Passes, layer_indices
+from optax_lamb._layerwise.optimizer import LayerOptimizer
+from optax_lamb._layerwise.passes import Grads, Passes
+from optax_lamb._layerwise.streaming import UNCHANGED, Arrays, Turn, require_sound_jax, scan_layers
 from optax_lamb._step.schedules import plain_norm
 
 
@@ -45,6 +47,7 @@ def layerwise(
     max_norm: Scalar | None = None,
     has_aux: bool = False,
     axis_name: Hashable = None,
+    offload: bool = False,
 ) -> Trainer:
     """Trains stacked layers without ever holding all their gradients. The model is:
 
@@ -82,6 +85,10 @@ def layerwise(
             `jax.grad`. The report has them as `layer_aux` and `last_aux`.
         axis_name: The axes of `pmap` or `shard_map` (a name or a tuple) along which replicas of the
             model have different batches. They take one step together, as micro-batches do.
+        offload: If True, `init` builds the layers' state in the host's memory, and the layers'
+            inputs wait there for the backward pass. To stream the weights too, put `layers` in
+            that memory yourself. A step leaves every array in the memory where it found it, and
+            brings only the layers that it is about to use to the device.
 
     Returns:
         A trainer with `init(params)`, which gives a `LayerwiseState`, and `step(params, state,
@@ -109,6 +116,9 @@ def layerwise(
     checks.positive_integer("micro_batches", micro_batches)
     checks.limit("max_norm", max_norm)
     checks.boolean("has_aux", has_aux)
+    checks.boolean("offload", offload)
+    if offload:
+        require_sound_jax()
     inner = optax.with_extra_args_support(tx)
 
     def init(params: Tree) -> LayerwiseState:
@@ -118,7 +128,7 @@ def layerwise(
         # check waits for the step, which repeats it in any case.
         with contextlib.suppress(TypeError, KeyError, NameError):
             check_optimizer(inner, optimizer.shapes, {})
-        return jax.jit(optimizer.init)(params)
+        return jax.jit(optimizer.init, static_argnums=1)(params, offload)
 
     def step(
         params: Tree, state: Tree, batch: Tree, **extra_args: object
@@ -126,13 +136,17 @@ def layerwise(
         inputs.check_params(params)
         checks.state(state, LayerwiseState)
         optimizer = LayerOptimizer(inner, params, extra_args)
-        needed, trained = (
+        needed, trained, moving = (
             _indices(params, paths)
             for paths in check_optimizer(inner, optimizer.shapes, extra_args)
         )
         batches = inputs.MicroBatches(batch, int(micro_batches), axis_name)
         passes = Passes(first, layer, last, has_aux, batches, *needed)
-        return _step(optimizer, passes, trained, max_norm, params, state)
+        *new, report = _step(
+            optimizer, passes, trained, moving[1], max_norm, offload, params, state
+        )
+        params, state = jax.tree.map(in_memory_of, tuple(new), (params, state))
+        return params, state, report
 
     return Trainer(init, step)
 
@@ -141,13 +155,20 @@ def _step(
     optimizer: LayerOptimizer,
     passes: Passes,
     trained: Sequence[list[int]],
+    moving_in_layer: list[int],
     max_norm: Scalar | None,
+    offload: bool,
     params: Tree,
     state: LayerwiseState,
 ) -> tuple[Tree, LayerwiseState, Report]:
-    (shared, layers), share = params, 1 / passes.batches.count
+    shared, shared_state = jax.tree.map(on_device, (params[0], state.shared_state))
+    layers, share = params[1], 1 / passes.batches.count
     trained_shared, trained_in_layer = trained
-    x, layer_inputs, layer_aux = passes.forward(shared, layers)
+    # The other leaves are only read, and so need not go back to the host.
+    leaves = dict(enumerate(jax.tree.leaves(layers)))
+    moving = {i: leaves[i] for i in moving_in_layer}
+    stacked_state, kept_once = optimizer.split(state.layers_state)
+    x, layer_inputs, layer_aux = passes.forward(shared, layers, offload)
     loss, from_last, last_cotangent, last_aux = passes.back_through_last(shared, x)
     inputs.check_replicas(params, loss, passes.batches.replica_axes)
 
@@ -160,47 +181,50 @@ def _step(
 
     def backward(
         factors: Sequence[Array] | None, whole_norm: Array | None = None
-    ) -> tuple[Tree, Tree, Tree, Array]:
-        """Returns the layers, their state, the first layer's cotangent and the gradients' norm.
+    ) -> tuple[tuple[Tree, Array, Arrays], Tree]:
+        """Returns `(cotangent, norm, kept_once)` after the first layer, and what it has stepped.
 
         It steps each layer with its gradients times the `factors`. With None it takes no step.
         Unless the `whole_norm` is known, the norm so far decides whether a layer is skipped.
         """
 
-        def through_layer(carry: Tree, own: tuple[Array, Tree]) -> tuple[Tree, None]:
-            (index, x), (stacked, stacked_state, cotangent, norm) = own, carry
-            weights = one_layer(stacked, index)
-            grads, cotangent = passes.back_through_layer(index, weights, x, cotangent)
+        def through_layer(carry: Tree, turn: Turn) -> tuple[Tree, Tree, None]:
+            (cotangent, norm, _), (x, fixed) = carry, turn.read
+            weights = refilled(layers, jax.tree.leaves(fixed | turn.weights))
+            grads, cotangent = passes.back_through_layer(turn, weights, x, cotangent)
             norm = norm_with(norm, grads, trained_in_layer)
-            if factors is not None:
-                grads = _for_optimizer(grads, weights, share, factors)
-                skip = is_bad(norm if whole_norm is None else whole_norm)
-                stacked, stacked_state = optimizer.step_layer(
-                    index, stacked, stacked_state, state.layers_state, grads, skip
-                )
-            return (stacked, stacked_state, cotangent, norm), None
+            if factors is None:
+                return (cotangent, norm, kept_once), None, None
+            grads = _for_optimizer(grads, weights, share, factors)
+            skip = is_bad(norm if whole_norm is None else whole_norm)
+            weights, own, once = optimizer.step_layer(
+                turn.layer_index, weights, turn.fetch_state(), kept_once, grads, skip
+            )
+            stepped = jax.tree.leaves(weights)
+            return (cotangent, norm, once), ({i: stepped[i] for i in turn.weights}, own), None
 
-        carry = layers, state.layers_state, last_cotangent, jnp.zeros_like(loss, float)
-        each = layer_indices(layers), layer_inputs
-        return lax.scan(through_layer, carry, each, reverse=True)[0]
+        changed = UNCHANGED if factors is None else (moving, stacked_state)
+        read = layer_inputs, {i: x for i, x in leaves.items() if i not in changed[0]}
+        carry = last_cotangent, jnp.zeros_like(loss, float), kept_once
+        return scan_layers(through_layer, carry, read, changed, reverse=True)[:2]
 
     # To clip, the first backward pass only measures, and a second one steps.
-    first_factors = () if max_norm is None else None
-    new_layers, layers_state, cotangent, norm = backward(first_factors)
+    (cotangent, norm, new_kept_once), stepped = backward(() if max_norm is None else None)
     grads = passes.back_through_first(shared, cotangent, from_last)
     norm = norm_with(norm, grads, trained_shared)
     factors, skip = () if max_norm is None else [shrink_factor(norm, max_norm)], is_bad(norm)
     grads = _for_optimizer(grads, shared, share, factors)
-    shared, shared_state = optimizer.step_shared(shared, state.shared_state, grads, skip)
-    if max_norm is None:
-        layers_state = optimizer.with_old_counts_if(skip, layers_state, state.layers_state)
+    shared, shared_state = optimizer.step_shared(shared, shared_state, grads, skip)
+    if max_norm is None:  # If the step is given up after the layers' turn, they must not count it.
+        new_kept_once = {i: jnp.where(skip, x, new_kept_once[i]) for i, x in kept_once.items()}
     else:
         # The barrier makes the shared gradients end before the layers need the memory again.
         shared, shared_state, factors = opaque((shared, shared_state, factors))
-        new_layers, layers_state, _, _ = backward(factors, norm)
-    report = Report(loss, norm, skip, layer_aux, last_aux)
-    params = keys.for_next_step((shared, new_layers), skip)
-    return params, LayerwiseState(shared_state, layers_state), report
+        (_, _, new_kept_once), stepped = backward(factors, norm)
+    moving, stacked_state = stepped
+    params = keys.for_next_step((shared, refilled(layers, jax.tree.leaves(leaves | moving))), skip)
+    state = LayerwiseState(shared_state, optimizer.joined(stacked_state, new_kept_once))
+    return params, state, Report(loss, norm, skip, layer_aux, last_aux)
 
 
 def _indices(params: Tree, paths: set[Path]) -> tuple[list[int], list[int]]:

@@ -12,6 +12,8 @@ from jax import Array
 
 from optax_lamb._base.arrays import (
     dtype_of,
+    elementwise,
+    is_on_host,
     is_traced,
     narrow,
     on_device,
@@ -51,7 +53,7 @@ class StoredWeight(NamedTuple):
     codec: MasterCodec = MasterCodec()
 
     def master(self) -> Array:
-        return decode_master(self.codec, *jax.tree.map(on_device, (self.param, self.residual)))
+        return elementwise(functools.partial(decode_master, self.codec), self.param, self.residual)
 
 
 def weights_16bit(state: Tree, params: Tree) -> dict[Path, StoredWeight]:
@@ -82,13 +84,16 @@ def weights_16bit(state: Tree, params: Tree) -> dict[Path, StoredWeight]:
 def master_params(state: Tree, params: Tree) -> Tree:
     """The full-precision weights, `param + residual`, as a tree like `params`.
 
-    A 16-bit leaf with no master comes back widened, and any other leaf as it is.
+    A 16-bit leaf with no master comes back widened, and any other leaf as it is. The masters of
+    stacked matrices that `layerwise` has offloaded come back in the host's memory.
 
     >>> params = {"w": jnp.ones(2, jnp.bfloat16)}
     >>> optax_lamb.master_params(optax_lamb.lamb(1e-3).init(params), params)
     {'w': Array([1., 1.], dtype=float32)}
     """
     masters = {path: weight.master() for path, weight in weights_16bit(state, params).items()}
+    if not find_substates(state, LayerwiseState):  # Any other step needs all weights at once too.
+        masters = jax.tree.map(on_device, masters)
     tree = Params(params, allow_quantized=True)
     return tree.unflatten({k: masters.get(tree.paths[k], x) for k, x in tree.leaves.items()})
 
@@ -125,7 +130,7 @@ def set_master_params(state: Tree, params: Tree, weights: Tree) -> tuple[Tree, T
     for name, weight in given.items():
         path = tree.paths[name]
         old = leaves_16bit.get(path) or StoredWeight(tree.floats[name])
-        weight = on_device(placed_like(weight, old.param))
+        weight = placed_like(weight, old.param)
         new = store_weight(name, weight, dtype_of(old.param), old.codec)
         if old.codec.dithers_at_start and dtype_of(weight) == dtype_of(old.param):
             new = new._replace(residual=None)  # The old one stays.
@@ -135,15 +140,15 @@ def set_master_params(state: Tree, params: Tree, weights: Tree) -> tuple[Tree, T
             for i in by_leaf[path, np.shape(weight), Role.RESIDUAL]:
                 arrays[i] = _in_place_of(arrays[i], new.residual)
         for i in by_leaf[path, np.shape(weight), Role.COPY]:
-            moved = moved_along(on_device(arrays[i]), old.master(), weight)
+            moved = elementwise(moved_along, arrays[i], old.master(), weight)
             arrays[i] = placed_like(moved, arrays[i])
     return refilled(params, list(new_params.values())), refilled(state, arrays)
 
 
 def store_weight(name: str, weight: Array, dtype: np.dtype, codec: MasterCodec) -> StoredWeight:
     """The parameter of this dtype, and the residual, that come closest to `weight`."""
-    param, residual, overflows = _store(weight, dtype, codec)
-    if not is_traced(overflows) and overflows:
+    param, residual, overflows = elementwise(lambda x: _store(x, dtype, codec), weight)
+    if not is_traced(overflows) and overflows.any():
         raise ValueError(
             f"Leaf '{name}' has a weight too large for {param.dtype}. Keep it in a wider dtype."
         )
@@ -168,7 +173,7 @@ def moved_along(copy: Array, old: Array, new: Array) -> Array:
 
 def _in_place_of(old: Array, new: Array) -> Array:
     """`new`, placed and sharded like `old`, whether or not this runs under `jit`."""
-    return placed_like(following_sharding(new, old), old)
+    return placed_like(new if is_on_host(new) else following_sharding(new, old), old)
 
 
 def trust_ratios(state: Tree, params: Tree) -> Tree:
@@ -184,6 +189,7 @@ def trust_ratios(state: Tree, params: Tree) -> Tree:
     [2.0, 8.0]
     """
     logs = require_substates(state, TrustRatioState, "`lamb` or `scale_by_trust_ratio`")
+    logs = jax.tree.map(on_device, logs)
     tree = Params(params, allow_quantized=True)
     # `layerwise` keeps a log for each layer. The layers are the second item of `params`.
     stacked = find_substates(
@@ -198,7 +204,9 @@ def trust_ratios(state: Tree, params: Tree) -> Tree:
     ratios, has_all = logged_ratios(logs, ids)
     found = dict(zip(tree.leaves, ratios, strict=True))
     if stacked:
-        by_layer, has_all_of_layer = jax.vmap(logged_ratios, (0, None))(stacked, ids)
+        by_layer, has_all_of_layer = jax.vmap(logged_ratios, (0, None))(
+            jax.tree.map(on_device, stacked), ids
+        )
         has_all &= has_all_of_layer.all()
         found |= {k: x for k, x in zip(found, by_layer.T, strict=True) if tree.paths[k][0] == "1"}
     if not is_traced(has_all) and not has_all:

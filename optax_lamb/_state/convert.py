@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from optax_lamb._base import checks
 from optax_lamb._base.arrays import (
     dtype_of,
+    elementwise,
     is_16bit,
     is_traced,
     is_trainable,
@@ -116,7 +117,8 @@ class _Conversion:
                 "convert, and then give the float32 weights to `set_master_params`.",
                 stacklevel=3,
             )
-        floats = {name: on_device(x) for name, x in self.tree.floats.items()}
+        is_trainer = hasattr(tx, "step")  # That of `layerwise` fetches one layer at a time.
+        floats = self.tree.floats if is_trainer else jax.tree.map(on_device, self.tree.floats)
         self.options: dict[Path, Options] = {}
         self.scale_bounds: list[ScaleBounds] = []  # A loss has one scale, so these need no place.
         self.target, self.new = self._describe_new_state(floats)
@@ -172,7 +174,8 @@ class _Conversion:
     def _init(self, floats: dict[str, Array]) -> Tree:
         """`tx.init` on the parameters, in the dtypes that they will have."""
         if (dtype := self.param_dtype) is not None:
-            floats = {k: narrow(widen(x), dtype) if is_16bit(x) else x for k, x in floats.items()}
+            cast = functools.partial(elementwise, lambda x: narrow(widen(x), dtype))
+            floats = {k: cast(x) if is_16bit(x) else x for k, x in floats.items()}
         return self.tx.init(self.tree.unflatten(self.tree.leaves | floats))
 
     def _describe_new_state(self, floats: dict[str, Array]) -> tuple[Tree, list[Entry]]:
@@ -238,11 +241,13 @@ class _Conversion:
             return StoredWeight(old.param, None if at is None else self.arrays[at], codec)
         if is_same_dtype and old.residual is not None and codec == old.codec:
             # It is copied, because either state may be donated.
-            return old._replace(residual=jnp.copy(on_device(old.residual)))
+            return old._replace(residual=elementwise(jnp.copy, old.residual))
         new = store_weight(name_of(path), old.master(), dtype, codec)
         if old.residual is None and new.residual is not None and at is not None:
             # A new master that lies exactly on its parameter starts as `tx` starts it, with dither.
-            new = new._replace(residual=jnp.where(new.residual == 0, self.arrays[at], new.residual))
+            residuals = new.residual, self.arrays[at]
+            residual = elementwise(lambda x, fresh: jnp.where(x == 0, fresh, x), *residuals)
+            new = new._replace(residual=residual)
         return new._replace(param=placed_like(new.param, old.param))
 
     def _converted(self, at: int) -> Array:
@@ -266,14 +271,9 @@ class _Conversion:
         copy = self.arrays[at]
         if np.shape(copy) == np.shape(weight.param):
             # A copy that comes from `init` should be at no distance.
-            origin = (
-                self.leaves_16bit[self.new[at].path].master()
-                if at in self.pairs
-                else on_device(copy)
-            )
-            self.arrays[at] = placed_like(
-                moved_along(on_device(copy), origin, weight.master()), copy
-            )
+            origin = self.leaves_16bit[self.new[at].path].master() if at in self.pairs else copy
+            moved = elementwise(moved_along, copy, origin, weight.master())
+            self.arrays[at] = placed_like(moved, copy)
 
     def _carry_logged_ratios(self, at: int) -> None:
         """Looks up each leaf's last ratio in the old logs, by the `leaf_ids` at this index."""
@@ -310,9 +310,12 @@ def _recode(sources: Sequence[Entry], target: Entry, factor: Scalar | None = Non
     # For each source, its codec, and its position among the buffers that the codec decodes.
     positions = [MOMENTS.index(x.field) if x.holds_both_moments else 0 for x in sources]
     readers = tuple(zip(map(_buffer_codec, sources), positions, strict=True))
-    arrays, dtype = [on_device(x.value) for x in sources], target.value.dtype
-    result, overflows = _recode_arrays(arrays, factor, readers, _buffer_codec(target), dtype)
-    if not is_traced(overflows) and overflows:
+    codec, dtype = _buffer_codec(target), target.value.dtype
+    result, overflows = elementwise(
+        lambda arrays: _recode_arrays(arrays, factor, readers, codec, dtype),
+        [x.value for x in sources],
+    )
+    if overflows is not None and not is_traced(overflows) and overflows.any():
         raise ValueError(f"The state's {target} is too large for {dtype}. Keep it wider.")
     return placed_like(result, sources[0].value)
 
