@@ -26,12 +26,13 @@ from support.lm_steps import Layerwise, Stepper, Usual, held_out_loss
 from support.lm_text import Text
 from support.lora import merge_adapters
 
-# The options of `optax_lamb.adamw`, named for the bytes of state per trained parameter.
+# The optimizer's options, named for the bytes of state per trained parameter.
 MODES: dict[str, dict[str, Any]] = {
     "12-byte": {},
     "5-byte": {"master_weights": "split8", "moment_dtype": jnp.bfloat16},
     "3-byte": {"master_weights": "split8", "moment_dtype": "packed2"},
     "2-byte": {"master_weights": "stochastic", "moment_dtype": "packed2"},
+    "0-byte": {"master_weights": "stochastic"},
 }
 RATE, LORA_RATE, LENGTH = 1e-5, 2e-4, 128
 
@@ -49,14 +50,24 @@ def abstract_model(args: argparse.Namespace, config: Config, dtype: Any) -> Llam
     return nnx.eval_shape(lambda: Llama(config, args.lora, dtype, nnx.Rngs(0), args.compute))
 
 
+def optimizer(mode: str, learning_rate: Any, seed: int) -> optax.GradientTransformation:
+    """A weight decay or another optimizer goes here."""
+    if mode == "0-byte":  # Adafactor keeps only one number for each row and column of a matrix.
+        adafactor = optax.adafactor(learning_rate, multiply_by_parameter_scale=False)
+        return optax_lamb.with_master_weights(adafactor, storage="stochastic", key=seed)
+    return optax_lamb.adamw(learning_rate, weight_decay=0.0, **MODES[mode], key=seed)
+
+
 def plan_runs(args: argparse.Namespace, config: Config) -> dict[str, Stepper]:
-    """Ours, and with --compare, Optax's two. A weight decay or another optimizer goes here."""
+    """Ours, and with --compare, Optax's two."""
     rate = schedule(args) if args.warmup_steps or args.decay_steps else args.learning_rate
-    ours = optax_lamb.adamw(rate, weight_decay=0.0, **MODES[args.mode], key=args.seed)
+    ours = optimizer(args.mode, rate, args.seed)
     options = nnx.LoRAParam if args.lora else nnx.Param, args.micro_batches, args.max_norm
-    kind = Layerwise if args.layerwise else Usual
+    kind = Layerwise if args.layerwise or args.offload else Usual
     runs: dict[str, Stepper] = {
-        args.mode: kind(abstract_model(args, config, jnp.bfloat16), ours, *options)
+        args.mode: kind(
+            abstract_model(args, config, jnp.bfloat16), ours, *options, offload=args.offload
+        )
     }
     if args.compare:
         for name, dtype in (("optax-fp32", jnp.float32), ("optax-bf16", jnp.bfloat16)):
@@ -65,7 +76,9 @@ def plan_runs(args: argparse.Namespace, config: Config) -> dict[str, Stepper]:
     return runs
 
 
-def load_model(args: argparse.Namespace, source: Source, dtype: Any, mesh: Mesh) -> Llama:
+def load_model(
+    args: argparse.Namespace, source: Source, dtype: Any, mesh: Mesh, layers_on_host: bool = False
+) -> Llama:
     """Puts the weights on the devices one at a time. Only the adapters are drawn at random."""
 
     def draw() -> Llama:
@@ -74,8 +87,8 @@ def load_model(args: argparse.Namespace, source: Source, dtype: Any, mesh: Mesh)
     graph, shapes = nnx.split(nnx.eval_shape(draw))
     adapters, base = nnx.split_state(shapes, nnx.LoRAParam, ...)
     for key, variable in nnx.to_flat_state(base):
-        weight = source.read(key).astype(dtype)
-        variable.set_value(jax.device_put(weight, common.shardings(weight, mesh)))
+        place = common.shardings(variable.get_value(), mesh, layers_on_host and key[0] == "layers")
+        variable.set_value(jax.device_put(source.read(key, dtype), place).block_until_ready())
     layout = common.shardings(adapters, mesh)
     adapters = jax.jit(lambda: nnx.state(draw(), nnx.LoRAParam), out_shardings=layout)()
     return nnx.merge(graph, adapters, base)
@@ -86,8 +99,8 @@ def start(
 ) -> tuple[Any, Any]:
     """The changing and the frozen tree, on the devices. A resumed run needs only their layout."""
     dtype = jax.tree.leaves(stepper.abstract)[0].dtype
-    changing, frozen = stepper.init(load_model(args, source, dtype, mesh))
-    changing = jax.device_put(changing, common.shardings(changing, mesh))
+    changing, frozen = stepper.init(load_model(args, source, dtype, mesh, stepper.offload == "all"))
+    changing = jax.device_put(changing, stepper.layout(mesh)[0])
     if is_new and stepper.has_masters and not args.lora:
         start_masters(source, stepper, changing, MODES[args.mode].get("master_weights", "float32"))
     return changing, frozen
@@ -109,12 +122,16 @@ def start_masters(source: Source, stepper: Stepper, changing: Any, storage: str)
     for key, variable in stepper.weights(changing).items():
         if key not in residuals:  # This mode keeps no masters.
             continue
-        weight = source.read(key)
-        if weight.dtype != jnp.bfloat16 and (weight != weight.astype(jnp.bfloat16)).any():
-            chunks = np.array_split(weight.ravel(), -(-weight.size // fitting.CHUNK))
-            params, rest = (np.concatenate(x) for x in zip(*map(split, chunks), strict=True))
-            common.replace_value(variable, params.reshape(weight.shape))
-            common.replace_value(residuals[key], rest.reshape(weight.shape))
+        if all((x == x.astype(jnp.bfloat16)).all() for _, x in source.parts(key)):
+            continue
+        params, rest = (np.empty(x.shape, x.dtype) for x in (variable, residuals[key]))
+        for index, part in source.parts(key):
+            chunks = np.array_split(part.ravel(), -(-part.size // fitting.CHUNK))
+            params[index], rest[index] = (
+                np.concatenate(x).reshape(part.shape) for x in zip(*map(split, chunks), strict=True)
+            )
+        common.replace_value(variable, params)
+        common.replace_value(residuals[key], rest)
 
 
 def train(
@@ -129,7 +146,7 @@ def train(
     """Trains from the last checkpoint, if there is one. Returns the held-out loss by step too."""
     held_out, rate_at = text.held_out(args.held_out_rows), schedule(args)
     log = args.out / ("metrics.jsonl" if stepper.has_masters else f"metrics-{name}.jsonl")
-    with resuming.Checkpoints(args.out / "checkpoints" / name) as checkpoints:
+    with resuming.Checkpoints(args.out / "checkpoints" / name, stepper.shapes()) as checkpoints:
         if (first := checkpoints.steps_done) > args.steps:
             raise SystemExit(f"--out {args.out} has done {first} steps. Give as many --steps.")
         changing, frozen = start(args, source, stepper, mesh, is_new=not first)
@@ -163,7 +180,7 @@ def train(
 
 def export(args: argparse.Namespace, source: Source, text: Text, model: Llama) -> None:
     model = merge_adapters(model, args.seed) if args.lora else model
-    weights = {key: x[...] for key, x in nnx.to_flat_state(nnx.state(model))}
+    weights = {key: x.get_value() for key, x in nnx.to_flat_state(nnx.state(model))}
     source.export(args.out / "model", weights, jnp.bfloat16, text.stop_token)
     loss = held_out_loss(model, text.held_out(args.held_out_rows))
     print(f"Saved bf16 weights with a held-out loss of {loss:.4f} in {args.out / 'model'}")
@@ -172,7 +189,7 @@ def export(args: argparse.Namespace, source: Source, text: Text, model: Llama) -
 def plot(curves: dict[str, dict[int, float]], path: Path) -> None:
     figure, axes = common.new_plot()
     for (name, curve), style in zip(curves.items(), ("-", "--", "-."), strict=False):
-        label = f"optax_lamb.adamw, bf16, {name} state"
+        label = f"optax_lamb, bf16, {name} state"
         label = name.replace("optax-", "optax.adamw, ") if name.startswith("optax") else label
         axes.plot(
             *zip(*curve.items(), strict=True), style, label=f"{label}: {curve[max(curve)]:.3f}"
@@ -193,6 +210,11 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--lora", type=count, metavar="RANK", help="freeze the model, and train adapters")
     add(
         "--layerwise", action="store_true", help="step each layer in the backward pass: less memory"
+    )
+    add(
+        "--offload",
+        choices=["state", "all"],
+        help="keep the layers' state, or their weights too, in host memory; implies --layerwise",
     )
     add("--compare", action="store_true", help="also train with Optax, in fp32 and in bf16")
     common.add_compute_flag(parser)
@@ -217,8 +239,9 @@ def check_flags(args: argparse.Namespace) -> None:
         raise SystemExit(
             f"--micro-batches must divide each device's {rows} rows. Change it or --batch."
         )
-    if args.layerwise and args.lora:
-        raise SystemExit("Leave out --layerwise: with --lora there are few gradients to save.")
+    if args.lora and (args.layerwise or args.offload):
+        flag = "--offload" if args.offload else "--layerwise"
+        raise SystemExit(f"Leave out {flag}: with --lora there are few gradients to save.")
     if args.decay_steps and args.decay_steps < max(args.steps, (args.warmup_steps or 0) + 1):
         raise SystemExit("--decay-steps must be at least --steps, and more than --warmup-steps.")
 
@@ -250,6 +273,7 @@ def read_inputs(args: argparse.Namespace, reading: Reading | None = None) -> tup
     """Checks all that can be checked without the weights, and fills in the flags' defaults."""
     reading = reading or Reading.of(None)
     check_flags(args)
+    args.layerwise |= bool(args.offload)
     args.learning_rate = args.learning_rate or (LORA_RATE if args.lora else RATE)
     is_chats = args.text and args.text.suffix.lower() in (".jsonl", ".ndjson", ".json")
     plain_text, source = "" if is_chats else common.read_text(args.text), Source(args.model)
@@ -285,11 +309,7 @@ def main(argv: list[str] | None = None) -> None:
     settings = settings_of(args, source, text) | reading.settings()
     resuming.check_folder(args.out, settings, checkpoints := args.out / "checkpoints" / args.mode)
     runs = plan_runs(args, source.config)
-    sizes = [fitting.size_of(stepper.shapes()[0]) for stepper in runs.values()]
-    # A checkpoint is deleted only once the next one is written.
-    resuming.require_room(
-        args.out, sum(sizes) + max(sizes) + fitting.size_of(runs[args.mode].abstract)
-    )
+    resuming.require_room(args.out, fitting.disk_needed(list(runs.values())))
     held_out = text.held_out(args.held_out_rows)
     steps = {
         name: fitting.compile_and_check(name, x, args, mesh, held_out) for name, x in runs.items()

@@ -37,9 +37,7 @@ def unstacked_lamb(*args: Any, **options: Any) -> optax.GradientTransformation:
 
 
 def ours(**options: Any) -> Any:
-    """It is the masters that are judged here, and dither would only add noise to them."""
-    layers = train_bert.layer_axes
-    return functools.partial(optax_lamb.lamb, layer_axes=layers, dither=False, **options)
+    return functools.partial(optax_lamb.lamb, layer_axes=train_bert.layer_axes, **options)
 
 
 class Run(NamedTuple):

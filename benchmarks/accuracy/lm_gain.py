@@ -1,9 +1,9 @@
 """How much of an fp32 run's gain in held-out loss the bf16 parameters of the LM example get.
 
-It takes the example's flags, but for those of the schedule, clipping and memory. All runs start
-from the same weights, and see the same batches, of rows that are drawn at random. With --compute
-bfloat16, the fp32 run is the usual mixed precision. Each run's weights are judged in float32
-compute all the same, since bf16 would round those of the fp32 run and hide half its gain.
+It takes the example's flags, but for those of the schedule, clipping, micro-batches and offloading.
+All runs start from the same weights, and see the same batches, of sequences drawn at random. With
+--compute bfloat16, the fp32 run is the usual mixed precision. Each run's weights are judged in
+float32 compute all the same, since bf16 would round those of the fp32 run and hide half its gain.
 """
 
 import argparse
@@ -27,7 +27,7 @@ from benchmarks.accuracy.bert_drift import unstacked_lamb
 from finetune_lm import MODES
 from support.llama import Config
 from support.llama_files import Source
-from support.lm_steps import Usual, held_out_loss
+from support.lm_steps import Layerwise, Stepper, Usual, held_out_loss
 from support.lm_text import Text
 
 OURS = {
@@ -37,7 +37,8 @@ OURS = {
     "3-byte-undithered": MODES["3-byte"] | {"dither": False},
     "3-byte": MODES["3-byte"],
 }
-RUNS = ["optax-bf16", *OURS]
+DEFAULT_RUNS = ["optax-bf16", *OURS]
+RUNS = [*DEFAULT_RUNS, "adafactor-bf16", "0-byte"]
 
 
 def on_plain_dicts(tx: optax.GradientTransformation) -> optax.GradientTransformation:
@@ -48,17 +49,23 @@ def on_plain_dicts(tx: optax.GradientTransformation) -> optax.GradientTransforma
     return optax.GradientTransformation(lambda params: tx.init(nnx.to_pure_dict(params)), update)
 
 
-def plan_run(name: str, args: argparse.Namespace, config: Config) -> Usual:
+def plan_run(name: str, args: argparse.Namespace, config: Config) -> Stepper:
     model = finetune_lm.abstract_model(
         args, config, jnp.float32 if name == "optax-fp32" else jnp.bfloat16
     )
     trained = nnx.LoRAParam if args.lora else nnx.Param
     options = {"learning_rate": args.learning_rate, "weight_decay": 0.0}
     is_lamb = args.optimizer == "lamb"
+    kind = Layerwise if args.layerwise else Usual  # It refuses Optax's optimizers on bf16.
+    if name == "0-byte":
+        return kind(model, finetune_lm.optimizer(name, args.learning_rate, args.seed), trained)
+    if name == "adafactor-bf16":
+        tx = optax.adafactor(args.learning_rate, multiply_by_parameter_scale=False)
+        return Usual(model, tx, trained, has_masters=False)
     if name in OURS:
         lamb = functools.partial(optax_lamb.lamb, layer_axes=layer_axes)
         factory: Any = lamb if is_lamb else optax_lamb.adamw
-        return Usual(model, factory(**options, **OURS[name], key=args.seed), trained)
+        return kind(model, factory(**options, **OURS[name], key=args.seed), trained)
     tx = on_plain_dicts(unstacked_lamb(**options)) if is_lamb else optax.adamw(**options)
     return Usual(model, tx, trained, has_masters=False)
 
@@ -79,7 +86,7 @@ def snapshots(
     """One after each number of steps in --after."""
     mesh, stepper = Mesh(jax.devices(), ("data",)), plan_run(name, args, source.config)
     step, held_out = (
-        stepper.lower(args.batch, args.length, mesh).compile(),
+        stepper.trace(args.batch, args.length, mesh).lower().compile(),
         text.held_out(args.held_out_rows),
     )
     args.mode = name.removesuffix("-undithered")  # It says how the masters are stored.
@@ -104,7 +111,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = finetune_lm.argument_parser()
     parser.add_argument("--optimizer", choices=["adamw", "lamb"], default="adamw")
     parser.add_argument("--after", nargs="+", type=int, default=[40, 200], help="rising steps")
-    parser.add_argument("--only", nargs="+", choices=RUNS, default=RUNS)
+    parser.add_argument("--only", nargs="+", choices=RUNS, default=DEFAULT_RUNS)
     args = parser.parse_args(argv)
     source, text = finetune_lm.read_inputs(
         args, finetune_lm.Reading.of(None)._replace(is_marked=False)

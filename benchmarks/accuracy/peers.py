@@ -39,8 +39,7 @@ def float32(rate: optax.ScalarOrSchedule) -> Optimizer:
 
 
 def ours(mode: str, rate: optax.ScalarOrSchedule) -> Optimizer:
-    """Without dither, which the peers lack, so that the distances of the weights compare."""
-    tx = optax_lamb.adamw(rate, weight_decay=DECAY, dither=False, **transformer.MODES[mode][1])
+    tx = optax_lamb.adamw(rate, weight_decay=DECAY, **transformer.MODES[mode][1])
     return Optimizer(tx.init, workloads.stepper(tx))
 
 

@@ -105,6 +105,18 @@ def compile_for(
     return lower_for(target, jitted, args, spec).compile(OPTIONS.get(target, {}) | more)
 
 
+def compile_with_host_memory(traced: jax.stages.Traced, several: bool = False) -> Any:
+    """Compiles for H100s a function that was traced on an abstract mesh.
+
+    A device that is not there forgets which arguments are in host memory, but such a mesh does not.
+    JAX has no public way to name the compiler for it.
+    """
+    found = tuple(devices("h100", several).ravel())
+    lowered: Any = traced.lower(lowering_platforms=("cuda",))
+    lowered._lowering.compile_args["backend"] = found[0].client
+    return lowered.compile(OPTIONS["h100"] | WITH_CUBLAS, device_assignment=found)
+
+
 def counts(program: Any, shapes: workloads.Shapes, computation: str = "ENTRY") -> dict[str, Any]:
     text, size = program.as_text(), sum(map(math.prod, shapes.values()))
     kernels = [x for x in instructions(text, computation) if x.opcode in KERNELS]

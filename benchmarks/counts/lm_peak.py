@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, AxisType
 
 import finetune_lm
 from benchmarks import workloads
@@ -39,11 +39,15 @@ MODELS = {
     "Qwen3-4B": shapes(151_936, 2560, 9728, 36, 32, tied=True, qwen=True),
     "Llama-3-8B": shapes(128_256, 4096, 14336, 32, 32, tied=False, qwen=False),
     "Qwen3-14B": shapes(151_936, 5120, 17408, 40, 40, tied=False, qwen=True),
+    "Qwen3-32B": shapes(151_936, 5120, 25600, 64, 64, tied=False, qwen=True),
+    "Llama-3-70B": shapes(128_256, 8192, 28672, 80, 64, tied=False, qwen=False),
 }
-STEPS = {  # The example's flags.
-    "usual": "--batch 1",
-    "layerwise": "--batch 1 --layerwise",
-    "8 rows, clipped": "--batch 8 --micro-batches 8 --max-norm 1 --layerwise",
+WAYS = {  # The example's flags.
+    "standard": "",
+    "layerwise": "--layerwise",
+    "0-byte": "--layerwise --mode 0-byte",
+    "offload-state": "--offload state",
+    "offload-all": "--offload all",
 }
 TIMED = {
     "usual": "",
@@ -59,11 +63,10 @@ def plan(config: Config, flags: str) -> tuple[Stepper, int]:
     return finetune_lm.plan_runs(args, config)[args.mode], args.batch
 
 
-def peak_on_an_h100(config: Config, flags: str, length: int) -> int:
-    stepper, rows = plan(config, f"{flags} --compute bfloat16")
-    mesh = Mesh(compiled.devices("h100", several=False).ravel(), ("data",))
-    options = compiled.OPTIONS["h100"] | compiled.WITH_CUBLAS
-    return fitting.peak_of(stepper.lower(rows, length, mesh).compile(options))
+def step_on_an_h100(config: Config, flags: str, length: int) -> jax.stages.Compiled:
+    stepper, sequences = plan(config, f"{flags} --compute bfloat16")
+    traced = stepper.trace(sequences, length, AbstractMesh((1,), ("data",), (AxisType.Auto,)))
+    return compiled.compile_with_host_memory(traced)
 
 
 def time_steps(length: int) -> list[dict[str, Any]]:
@@ -96,18 +99,29 @@ def time_steps(length: int) -> list[dict[str, Any]]:
 def main(argv: list[str] | None = None) -> None:
     parser = workloads.argument_parser(__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--steps", nargs="+", choices=STEPS, default=list(STEPS))
-    parser.add_argument("--mode", choices=finetune_lm.MODES, default="3-byte")
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
+    parser.add_argument("--flags", default="--batch 1", help="further flags of the example")
     parser.add_argument("--length", type=workloads.count, default=4096)
     parser.add_argument("--time", action="store_true")
     args = parser.parse_args(argv)
 
-    def peaks(model: str) -> dict[str, Any]:
-        flags = {name: f"{STEPS[name]} --mode {args.mode}" for name in args.steps}
-        found = {k: peak_on_an_h100(MODELS[model], x, args.length) / 1e9 for k, x in flags.items()}
-        return {"model": model} | found
+    def peaks(model: str, way: str) -> dict[str, Any]:
+        flags = f"{args.flags} {WAYS[way]}"
+        program = step_on_an_h100(MODELS[model], flags, args.length)
+        stepper, _ = plan(MODELS[model], flags)
+        pinned = fitting.pinned_by(program)
+        sizes = {
+            "device": fitting.peak_of(program),
+            "pinned": pinned,
+            "host": pinned + fitting.host_memory_for_files(stepper),
+            "disk": fitting.disk_needed([stepper]),
+        }
+        return {"model": model, "way": way} | {name: size / 1e9 for name, size in sizes.items()}
 
-    rows = time_steps(args.length) if args.time else [peaks(model) for model in args.models]
+    if args.time:
+        rows = time_steps(args.length)
+    else:
+        rows = [peaks(model, way) for model in args.models for way in args.ways]
     workloads.print_table(f"{'Times' if args.time else 'Peak GB'} at {args.length} tokens", rows)
     workloads.save(args.json, rows)
 

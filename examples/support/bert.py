@@ -127,7 +127,7 @@ class Source(Checkpoint):
     def load(self) -> dict[str, Any]:
         """All weights, in float32."""
         self.open_weights()
-        return traverse_util.unflatten_dict({k: self.read(k).astype("f") for k in self.shapes})
+        return traverse_util.unflatten_dict({k: self.read(k, np.float32) for k in self.shapes})
 
     def save(self, folder: Path, params: dict[str, Any]) -> None:
         self.export(folder, traverse_util.flatten_dict(params), np.float32)

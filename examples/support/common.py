@@ -13,10 +13,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+AnyMesh = Mesh | AbstractMesh  # An abstract one serves to compile for devices that are not there.
 in_bytes = EngFormatter("B", places=1)  # Writes a size as "1.5 GB".
 
 
@@ -109,15 +110,26 @@ def check_batch(rows: int) -> None:
         raise SystemExit(f"--batch must be a multiple of the {jax.device_count()} devices.")
 
 
-def shardings(tree: Any, mesh: Mesh) -> Any:
-    """Splits the last axis of every matrix that divides evenly, and replicates the rest."""
+def shardings(tree: Any, mesh: AnyMesh, on_host: bool = False) -> Any:
+    """Splits the last axis of every matrix that divides evenly, and replicates the rest.
+
+    With `on_host`, all arrays but the scalars lie in the host's memory.
+    """
 
     def of_leaf(leaf: Any) -> NamedSharding:
-        if leaf.ndim < 2 or leaf.shape[-1] % mesh.size:
-            return NamedSharding(mesh, PartitionSpec())
-        return NamedSharding(mesh, PartitionSpec(*[None] * (leaf.ndim - 1), "data"))
+        is_split = leaf.ndim >= 2 and not leaf.shape[-1] % mesh.size
+        spec = PartitionSpec(*[None] * (leaf.ndim - 1), "data") if is_split else PartitionSpec()
+        memory = "pinned_host" if on_host and leaf.ndim else "device"
+        return NamedSharding(mesh, spec, memory_kind=memory)
 
     return jax.tree.map(of_leaf, tree)
+
+
+def placed(shapes: Any, layout: Any) -> Any:
+    """Shapes that have these shardings, and their kinds of memory."""
+    return jax.tree.map(
+        lambda x, at: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=at), shapes, layout
+    )
 
 
 def replace_value(variable: Any, value: np.ndarray) -> None:

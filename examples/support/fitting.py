@@ -1,21 +1,23 @@
-"""Whether a run fits its devices, worked out before any weight is loaded."""
+"""Whether a run fits its devices and its host, worked out before any weight is loaded."""
 
 import argparse
 import math
 import os
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 
 import jax
 import psutil
 from flax import nnx
 from jax.sharding import Mesh
 
-from support import common
+from support import common, pretrained, resuming
 from support.common import in_bytes
 from support.lm_steps import Stepper, held_out_loss
 from support.lm_text import Batch
 
 CHUNK = 2**22  # The weights that start their masters at a time.
+PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"  # For each GPU, in GiB. The default is 64.
 
 
 def size_of(tree: Any) -> int:
@@ -27,6 +29,38 @@ def peak_of(program: jax.stages.Compiled) -> int:
     sizes: Any = program.memory_analysis()
     results = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     return sizes.argument_size_in_bytes + results + sizes.temp_size_in_bytes
+
+
+def pinned_by(program: jax.stages.Compiled) -> int:
+    """The same for the arrays of each device that are offloaded to the host's pinned memory."""
+    sizes: Any = program.memory_analysis()
+    results = sizes.host_output_size_in_bytes - sizes.host_alias_size_in_bytes
+    return sizes.host_argument_size_in_bytes + results + sizes.host_temp_size_in_bytes
+
+
+def host_memory_for_files(stepper: Stepper) -> int:
+    """The most that loading, saving, restoring or exporting holds in the host's ordinary memory.
+
+    Each goes in pieces, and may hold a piece twice. XLA never gives its pinned memory back, so this
+    comes on top of that.
+    """
+    changing, _ = stepper.shapes()
+    piece = max(resuming.gb_on_their_way(changing) * 10**9, pretrained.SHARD_BYTES)
+    return 2 * min(piece, size_of(stepper.shapes()))
+
+
+def disk_needed(runs: list[Stepper]) -> int:
+    """A checkpoint of each run, one that is about to replace another, and the first's export."""
+    sizes = [size_of(stepper.shapes()[0]) for stepper in runs]
+    return sum(sizes) + max(sizes) + size_of(runs[0].abstract)
+
+
+def room_on_the_host() -> int:
+    """A container or a batch job may be allowed less than the machine has."""
+    limit = Path("/sys/fs/cgroup/memory.max")
+    allowed = limit.read_text().strip() if limit.exists() else "max"
+    total: int = psutil.virtual_memory().total
+    return total if allowed == "max" else min(total, int(allowed))
 
 
 def room_on_each_device() -> int:
@@ -44,42 +78,69 @@ def compile_and_check(
     print("{} trains {:,} of {:,} parameters.".format(name, *counts))
     state = jax.eval_shape(stepper.tx.init, trained)
     for title, tree in (("Parameters", stepper.abstract), ("Optimizer state", state)):
-        each = _size_on_each_device(tree, mesh)
-        print(f"  {title}: {in_bytes(size_of(tree))}, with {in_bytes(each)} on each device")
-    program = stepper.lower(args.batch, args.length, mesh).compile()
+        each = _size_for_each_device(common.placed(tree, common.shardings(tree, mesh)))
+        where = "for" if stepper.offload else "on"
+        print(f"  {title}: {in_bytes(size_of(tree))}, with {in_bytes(each)} {where} each device")
+    program = stepper.trace(args.batch, args.length, mesh).lower().compile()
     peak = max(peak_of(program), _peak_between_steps(stepper, mesh, held_out))
     room = room_on_each_device()
     print(f"  Peak of the run: {in_bytes(peak)} on each device, of {in_bytes(room)}")
     if peak > room:
-        remedies = "".join(f"\n  {x}" for x in _remedies(args, stepper))
-        raise SystemExit(f"The step of {name} does not fit. These would help:{remedies}")
+        _stop(f"The step of {name} does not fit.", _remedies(args, stepper))
+    if stepper.offload:
+        # A CPU's program does not tell the two kinds of memory apart.
+        offloaded = _size_for_each_device(stepper.placed_shapes(mesh), "pinned_host")
+        _check_host(args, max(pinned_by(program), offloaded), host_memory_for_files(stepper))
     return program
 
 
-def _size_on_each_device(tree: Any, mesh: Mesh) -> int:
-    leaves = jax.tree.leaves(tree)
-    pairs = zip(leaves, common.shardings(leaves, mesh), strict=True)
-    return sum(math.prod(split.shard_shape(x.shape)) * x.dtype.itemsize for x, split in pairs)
+def _check_host(args: argparse.Namespace, pinned: int, for_files: int) -> None:
+    """`pinned` is what each device keeps in the host's memory."""
+    peak, room = pinned * jax.local_device_count() + for_files, room_on_the_host()
+    print(f"  Peak on the host: {in_bytes(peak)}, of {in_bytes(room)}")
+    if peak > room:
+        helps = {
+            "--offload state, if the weights fit the devices": args.offload == "all",
+            **_smaller_modes(args),
+            "A smaller --batch or --length, since each layer's inputs wait on the host": True,
+        }
+        _stop("The run does not fit the host's memory.", helps)
+    # Saving copies the devices' arrays into the same pool.
+    needed = math.ceil((pinned + resuming.SAVED_GB_AT_A_TIME * 10**9) / 2**30)
+    if jax.default_backend() == "gpu" and needed > (limit := int(os.environ.get(PINNED_LIMIT, 64))):
+        raise SystemExit(
+            f"The run needs {needed} GiB of pinned host memory for each GPU, and XLA allows "
+            f"{limit}. Set {PINNED_LIMIT}={needed}, and run the same command again."
+        )
+
+
+def _stop(fault: str, helps: dict[str, bool]) -> NoReturn:
+    remedies = "".join(f"\n  {remedy}" for remedy, applies in helps.items() if applies)
+    raise SystemExit(f"{fault} These would help:{remedies}")
+
+
+def _size_for_each_device(placed: Any, memory: str = "device") -> int:
+    own = (x for x in jax.tree.leaves(placed) if x.sharding.memory_kind == memory)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in own)
 
 
 def _peak_between_steps(stepper: Stepper, mesh: Mesh, held_out: Batch) -> int:
     """The parameters and the state, and the most that other work needs beside them.
 
-    Saving, restoring and exporting need nothing: they go through the host's memory.
+    Saving and restoring need nothing: they go through the host's memory.
     """
-    model, sizes = stepper.abstract, [x.size for x in jax.tree.leaves(stepper.abstract)]
-    placed = jax.tree.map(
-        lambda x, split: x.update(sharding=split), model, common.shardings(model, mesh)
-    )
-    evaluating = peak_of(held_out_loss.lower(placed, held_out).compile()) - _size_on_each_device(
-        model, mesh
-    )
+    placed = stepper.placed_shapes(mesh)
+    model = stepper.model(*placed)
+    sizes = [x.size for x in jax.tree.leaves(model)]
+    program: Any = held_out_loss.lower(model, held_out).compile()
+    evaluating = program.memory_analysis().temp_size_in_bytes + size_of(held_out)
     # A chunk in float32, and its parameters and residuals before and after.
     loading = (4 + 2 * (2 + 4)) * min(CHUNK, max(sizes))
-    # One layer's kernel, its product in float32, and the result.
-    merging = (2 + 4 + 2) * max(x.size // len(x) for x in jax.tree.leaves(model.layers))
-    beside = max(evaluating, merging if stepper.trained is nnx.LoRAParam else loading)
-    return _size_on_each_device(stepper.shapes(), mesh) + beside
+    # Exporting takes one layer's kernel. Merging LoRA also takes its product in float32.
+    one_kernel = max(x.size // len(x) for x in jax.tree.leaves(model.layers))
+    merging, exporting = (2 + 4 + 2) * one_kernel, 2 * one_kernel
+    beside = max(evaluating, exporting, merging if stepper.trained is nnx.LoRAParam else loading)
+    return _size_for_each_device(placed) + beside
 
 
 def _gpu_pool_is_limited() -> bool:
@@ -90,23 +151,33 @@ def _gpu_pool_is_limited() -> bool:
     return jax.default_backend() == "gpu" and not grows
 
 
-def _remedies(args: argparse.Namespace, stepper: Stepper) -> list[str]:
+def _smaller_modes(args: argparse.Namespace) -> dict[str, bool]:
+    return {
+        "--mode 3-byte": args.mode in ("12-byte", "5-byte"),
+        "--mode 2-byte": args.mode == "3-byte",
+        "--mode 0-byte": args.mode in ("3-byte", "2-byte"),
+    }
+
+
+def _remedies(args: argparse.Namespace, stepper: Stepper) -> dict[str, bool]:
+    """Each remedy for a step that is too large, and whether it applies."""
     if not stepper.has_masters:
-        return ["Leave out --compare."]
+        return {"Leave out --compare.": True}
     rows = args.batch // jax.device_count()
     # JAX refuses to start if both names of this variable are set.
     fraction = "XLA_PYTHON_CLIENT_MEM_FRACTION"
     fraction = fraction if fraction in os.environ else "XLA_CLIENT_MEM_FRACTION"
     is_old_gpu = jax.default_backend() == "gpu" and common.default_compute() == "float32"
-    helps = {
+    can_offload = jax.default_backend() != "cpu" and not args.lora
+    return {
         f"{fraction}=0.97, if JAX now takes less of the GPU": _gpu_pool_is_limited(),
         "--layerwise, which keeps no tree of gradients": not args.layerwise and not args.lora,
-        "--mode 3-byte": args.mode in ("12-byte", "5-byte"),
-        "--mode 2-byte": args.mode == "3-byte",
+        "--offload state, which keeps it in host memory": can_offload and not args.offload,
+        "--offload all, which keeps the weights there too": can_offload and args.offload != "all",
+        **_smaller_modes(args),
         f"--micro-batches {rows}": args.micro_batches < rows,
         "--compute bfloat16": args.compute == "float32" and not is_old_gpu,
         "A smaller --batch": rows > 1,
         "A smaller --length": True,
         "--lora 16, which trains only adapters": not args.lora,
     }
-    return [remedy for remedy, applies in helps.items() if applies]

@@ -152,7 +152,14 @@ class Llama(nnx.Module):
     def through_layers(self, x: jax.Array) -> jax.Array:
         """The backward pass keeps only each layer's input, and computes the rest again."""
         again = jax.checkpoint(through_layer, prevent_cse=False)
-        return jax.lax.scan(lambda x, layer: (again(layer, x), None), x, self.layers)[0]
+        memory = jax.typeof(self.layers.q_proj.kernel.get_value()).memory_space
+
+        def take_turn(x: jax.Array, layer: Layer) -> tuple[jax.Array, None]:
+            if memory == jax.memory.Space.Host:
+                layer = jax.device_put(layer, jax.memory.Space.Device)
+            return again(layer, x), None
+
+        return jax.lax.scan(take_turn, x, self.layers)[0]
 
     def loss(self, x: jax.Array, labels: jax.Array, weights: jax.Array) -> jax.Array:
         """From the last layer's output: the weighted sum of a row's losses, averaged over rows."""

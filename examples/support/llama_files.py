@@ -36,7 +36,7 @@ class Source(Checkpoint):
 
     def is_spare(self, name: str) -> bool:
         if name == "lm_head.weight":  # Some checkpoints store a tied weight twice.
-            return np.array_equal(self.tensor(name), self.read(("embed_tokens", "embedding")))
+            return np.array_equal(self.tensor(name), self.tensor("model.embed_tokens.weight"))
         return name.endswith("rotary_emb.inv_freq")
 
 

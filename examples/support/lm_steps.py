@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 import optax_lamb
 from support import common, llama
+from support.common import AnyMesh
 from support.llama import Llama
 from support.lm_text import Batch
 
@@ -39,6 +40,8 @@ class Stepper:
     micro_batches: int = 1
     max_norm: float | None = None
     has_masters: bool = True
+    # For `Layerwise`, what of the layers lives in the host's memory: None, "state" or "all".
+    offload: str | None = None
 
     def init(self, model: Llama) -> tuple[Any, Any]:
         """The changing and the frozen tree of a new run."""
@@ -62,19 +65,25 @@ class Stepper:
     def shapes(self) -> tuple[Any, Any]:
         return jax.eval_shape(self.init, self.abstract)
 
-    def lower(self, rows: int, length: int, mesh: Mesh) -> jax.stages.Lowered:
+    def layout(self, mesh: AnyMesh) -> tuple[Any, Any]:
+        """For each array of the two trees, its devices and its kind of memory."""
+        return common.shardings(self.shapes(), mesh)
+
+    def placed_shapes(self, mesh: AnyMesh) -> tuple[Any, Any]:
+        return common.placed(self.shapes(), self.layout(mesh))
+
+    def trace(self, sequences: int, length: int, mesh: AnyMesh) -> jax.stages.Traced:
         """Works from shapes alone, so it needs neither memory nor the weights."""
         dtypes = jnp.int32, jnp.int32, jnp.float32
-        batch = [jax.ShapeDtypeStruct((rows, length), dtype) for dtype in dtypes]
-        shapes, by_row = self.shapes(), NamedSharding(mesh, PartitionSpec("data"))
-        layout = common.shardings(shapes, mesh)
+        batch = [jax.ShapeDtypeStruct((sequences, length), dtype) for dtype in dtypes]
+        by_sequence, layout = NamedSharding(mesh, PartitionSpec("data")), self.layout(mesh)
         step = jax.jit(
             self.step,
-            in_shardings=(*layout, by_row),
+            in_shardings=(*layout, by_sequence),
             out_shardings=(layout[0], None),
             donate_argnums=0,
         )
-        return step.lower(*shapes, Batch._make(batch))
+        return step.trace(*self.placed_shapes(mesh), Batch._make(batch))
 
 
 class Usual(Stepper):
@@ -149,6 +158,18 @@ class Layerwise(Stepper):
     def weights(self, changing: Any) -> dict[Any, nnx.Variable]:
         return _by_path(*changing[0])
 
+    def layout(self, mesh: AnyMesh) -> tuple[Any, Any]:
+        (shared, layers), state = self.shapes()[0]
+        params = (
+            common.shardings(shared, mesh),
+            common.shardings(layers, mesh, self.offload == "all"),
+        )
+        state = state._replace(
+            shared_state=common.shardings(state.shared_state, mesh),
+            layers_state=common.shardings(state.layers_state, mesh, bool(self.offload)),
+        )
+        return (params, state), ()
+
     def _trainer(self) -> Any:
         without_layers = nnx.clone(self.abstract)
         del without_layers.layers
@@ -164,7 +185,9 @@ class Layerwise(Stepper):
             return nnx.merge(ends, shared).loss(x, batch.labels, batch.weights)
 
         options: Any = {"micro_batches": self.micro_batches, "max_norm": self.max_norm}
-        return optax_lamb.layerwise(self.tx, first, layer, last, **options)
+        return optax_lamb.layerwise(
+            self.tx, first, layer, last, **options, offload=bool(self.offload)
+        )
 
 
 def _shared_and_layers(params: nnx.State) -> tuple[nnx.State, nnx.State]:

@@ -21,6 +21,8 @@ Key = tuple[Any, ...]  # The path of a parameter in the model. A stack's starts 
 _COPIED = ("generation_config.json", "vocab.*", "merges.txt", "*.model", "*.model.v*", "*.tiktoken")
 _TOKENIZER_FILES = ("*token*.json", "*.jinja")
 _INDEX, _WEIGHTS = "model.safetensors.index.json", "model.safetensors"
+_WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+SHARD_BYTES = 4 * 10**9  # An export is cut into files of at most this size, but no tensor is cut.
 _PIECE = 2**16  # Characters to tokenize at a time. The tokenizer needs 150 bytes for each.
 
 
@@ -77,10 +79,17 @@ class Checkpoint:
         reader, stored_name = self._tensors[name]
         return reader.get_tensor(stored_name)
 
-    def read(self, key: Key) -> np.ndarray:
-        """One parameter of the model, in the dtype that it is stored in."""
-        arrays = [self.tensor(name) for name in self.stored_names(key)]
-        return _transposed(key, np.stack(arrays) if key[0] == "layers" else arrays[0])
+    def parts(self, key: Key) -> Iterator[tuple[Any, np.ndarray]]:
+        """A parameter's tensors in their stored dtype, each after its index in the parameter."""
+        for index, name in self._indices_and_names(key):
+            yield index, _transposed(key, self.tensor(name))
+
+    def read(self, key: Key, dtype: Any) -> np.ndarray:
+        """One parameter of the model. The host holds it only once, beside one of its tensors."""
+        array = np.empty(self.shapes[key], dtype)
+        for index, part in self.parts(key):
+            array[index] = part
+        return array
 
     def export(
         self, folder: Path, weights: Mapping[Key, Any], dtype: Any, stop_token: int | None = None
@@ -89,11 +98,6 @@ class Checkpoint:
 
         Generation will also end at any `stop_token`.
         """
-        stored: dict[str, np.ndarray] = {}
-        for key, array in weights.items():
-            array = _transposed(key, np.asarray(array, dtype))
-            layers = array if key[0] == "layers" else [array]
-            stored.update(zip(self.stored_names(key), layers, strict=True))
         # The config keeps its own keys. In those of transformers 5, the tools that are built on
         # version 4 would miss the base of the rotation, and use a wrong one without a word.
         config = _read_json(self._folder / "config.json")
@@ -108,15 +112,18 @@ class Checkpoint:
             common.write_json(draft / "config.json", config)
             if stop_token is not None:
                 self._add_stop_token(draft / "generation_config.json", stop_token)
-            safetensors.numpy.save_file(stored, draft / _WEIGHTS, {"format": "pt"})
-            # safetensors lets only the owner read its file, whatever the umask says.
-            shutil.copymode(draft / "config.json", draft / _WEIGHTS)
+            self._write_weights(draft, weights, dtype)
+            # `transformers` would prefer an earlier export's single file to a new set of shards.
+            earlier = (x for x in folder.glob("model*") if _WEIGHT_FILE.fullmatch(x.name))
+            stale = [x for x in earlier if not (draft / x.name).exists()]
             for path in sorted(draft.rglob("*")):  # Files that the user has put there stay.
                 if path.is_file():
                     (place := folder / path.relative_to(draft)).parent.mkdir(
                         parents=True, exist_ok=True
                     )
                     path.replace(place)
+            for path in stale:
+                path.unlink()
             shutil.rmtree(draft)
 
     @contextlib.contextmanager
@@ -129,6 +136,37 @@ class Checkpoint:
                 f"model of a type in {self.model_types}, or a folder with its config.json, "
                 "tokenizer.json and safetensors files."
             ) from None
+
+    def _indices_and_names(self, key: Key) -> Iterator[tuple[Any, str]]:
+        names = self.stored_names(key)
+        return zip(range(len(names)) if key[0] == "layers" else [...], names, strict=True)
+
+    def _write_weights(self, folder: Path, weights: Mapping[Key, Any], dtype: Any) -> None:
+        """Writes one shard at a time, so that the host never holds a copy of the whole model."""
+        shards: list[dict[str, tuple[Key, Any]]] = [{}]
+        filled = total = 0
+        for key, array in weights.items():
+            size = array.size * np.dtype(dtype).itemsize // len(self.stored_names(key))
+            for index, name in self._indices_and_names(key):
+                if filled and filled + size > SHARD_BYTES:
+                    shards.append({})
+                    filled = 0
+                shards[-1][name], filled, total = (key, index), filled + size, total + size
+        files: dict[str, str] = {}
+        for number, shard in enumerate(shards, 1):
+            file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else _WEIGHTS
+            stored = {
+                name: _transposed(key, _to_numpy(weights[key], index).astype(dtype, copy=False))
+                for name, (key, index) in shard.items()
+            }
+            safetensors.numpy.save_file(stored, folder / file, {"format": "pt"})
+            del stored
+            # safetensors lets only the owner read its file, whatever the umask says.
+            shutil.copymode(folder / "config.json", folder / file)
+            files |= dict.fromkeys(shard, file)
+        if shards[1:]:
+            index = {"metadata": {"total_size": total}, "weight_map": files}
+            common.write_json(folder / _INDEX, index)
 
     def _add_stop_token(self, path: Path, token: int) -> None:
         """Without this file, `transformers` takes the special tokens from the model's config."""
@@ -219,6 +257,18 @@ def _read_json(path: Path) -> dict[str, Any]:
 def _modern(name: str) -> str:
     """BERT's first checkpoints call the parameters of a LayerNorm gamma and beta."""
     return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+
+
+def _to_numpy(array: Any, index: Any) -> np.ndarray:
+    """`array[index]`. If JAX copied the whole array to the host, it would keep that copy."""
+    is_sliced_on_device = isinstance(array, jax.Array) and index is not ...
+    return np.asarray(_layer_of(array, index) if is_sliced_on_device else np.asarray(array)[index])
+
+
+@jax.jit
+def _layer_of(stacked: jax.Array, index: int) -> jax.Array:
+    layer = jax.lax.dynamic_slice_in_dim(stacked, index, 1)
+    return jax.device_put(layer, jax.memory.Space.Device)[0]
 
 
 def _transposed(key: Key, array: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -84,7 +85,16 @@ class _InBatches(saving.SerializationStatusCallback):
         return saving.TransferPriority.ASYNCHRONOUS_DEPRIORITIZED
 
 
-def _handler() -> ocp.PyTreeCheckpointHandler:
+def gb_on_their_way(tree: Any) -> int:
+    """How much of a checkpoint the host holds at a time, between the disk and the run's arrays.
+
+    Orbax refuses to restore an array that is not smaller than its limit.
+    """
+    largest = max((x.size * x.dtype.itemsize for x in jax.tree.leaves(tree)), default=0)
+    return max(math.ceil(SAVED_GB_AT_A_TIME), largest // 10**9 + 1)
+
+
+def _handler(restored_gb: int) -> ocp.PyTreeCheckpointHandler:
     """A GPU's arrays pass through a pinned pool of 64 GiB, which a large run would overflow."""
     handlers = ocp.type_handlers
     by_type = handlers.create_type_handler_registry(
@@ -92,7 +102,9 @@ def _handler() -> ocp.PyTreeCheckpointHandler:
         (np.ndarray, handlers.NumpyHandler()),
     )
     return ocp.PyTreeCheckpointHandler(
-        save_device_host_concurrent_gb=SAVED_GB_AT_A_TIME, type_handler_registry=by_type
+        save_device_host_concurrent_gb=SAVED_GB_AT_A_TIME,
+        restore_concurrent_gb=restored_gb,
+        type_handler_registry=by_type,
     )
 
 
@@ -118,9 +130,9 @@ class Metrics:
 class Checkpoints:
     """Keeps the latest checkpoint of a run in a folder. Use it in a `with` statement."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, shapes: Any = None) -> None:
         options = ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
-        self._folder, handler = folder, _handler()
+        self._folder, handler = folder, _handler(gb_on_their_way(shapes))
         with self._reading():
             self._manager = ocp.CheckpointManager(
                 folder.resolve(), options=options, item_handlers=handler

@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 from benchmarks.counts import lm_peak
+from support import fitting
 
 # Its parameters and state take 6.04 GB, and a tree of gradients would take 2.42 more. At 2,048
 # tokens both its attention and its loss go in chunks, and a row's inputs of all layers take 0.27.
@@ -16,9 +17,14 @@ CONFIG = dataclasses.replace(
     num_attention_heads=8,
     num_hidden_layers=64,
 )
-BUDGETS = {"usual": 9.0, "layerwise": 7.0, "8 rows, clipped": 9.6}  # In GB.
+BUDGETS = {  # In GB, by the example's flags.
+    "--batch 1": 9.0,
+    "--batch 1 --layerwise": 7.0,
+    "--batch 8 --micro-batches 8 --max-norm 1 --layerwise": 9.6,
+}
 
 
-@pytest.mark.parametrize("name", BUDGETS)
-def test_the_peak_on_an_h100(name, h100):
-    assert 6.04 < lm_peak.peak_on_an_h100(CONFIG, lm_peak.STEPS[name], 2048) / 1e9 < BUDGETS[name]
+@pytest.mark.parametrize("flags", BUDGETS)
+def test_the_peak_on_an_h100(flags, h100):
+    peak = fitting.peak_of(lm_peak.step_on_an_h100(CONFIG, flags, 2048))
+    assert 6.04 < peak / 1e9 < BUDGETS[flags]

@@ -29,7 +29,7 @@ from compute import (
     default_on_a_t4,
     dtypes_of_products,
 )
-from helpers import assert_close, assert_same_bits, contents
+from helpers import LOW_EFFORT_FLAGS, assert_close, assert_same_bits, contents
 from lm_runs import (
     TEXT,
     exported_loss,
@@ -207,6 +207,7 @@ def test_a_killed_run_resumes_bit_for_bit(folder, tmp_path):
     for name in ("compilation_cache_dir", "num_cpu_devices"):
         env[f"JAX_{name.upper()}"] = str(getattr(jax.config, f"jax_{name}"))
     env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # As in this process.
+    env["XLA_FLAGS"] = " ".join(f"--{k}={x}".lower() for k, x in LOW_EFFORT_FLAGS.items())
     killed = subprocess.run([sys.executable, "-c", KILLED_AT_STEP_7, *arguments], env=env)
     assert killed.returncode == -signal.SIGKILL
     assert "Resuming after step 5" in printed([*arguments, "--steps", "9"])
@@ -353,6 +354,7 @@ def test_a_truncated_file_is_named(tmp_path, name):
 RELEASED = {
     "3-byte": ((), 2.4673),
     "2-byte": (("--mode", "2-byte"), 2.4544),
+    "0-byte": (("--mode", "0-byte", "--layerwise"), 2.4557),
     "lora": (("--mode", "2-byte", "--lora", 2), 2.9426),
 }
 
@@ -474,7 +476,7 @@ def test_a_larger_fraction_of_the_gpu_is_advised_only_where_it_helps(version, va
         mock.patch.object(jax, "__version_info__", version),
         mock.patch.dict(os.environ, variables, clear=True),
     ):
-        remedies = " ".join(fitting._remedies(args, stepper))
+        remedies = " ".join(x for x, helps in fitting._remedies(args, stepper).items() if helps)
     assert re.findall(r"XLA_\w+", remedies) == advice and "bfloat16" not in remedies
 
 

@@ -25,6 +25,7 @@ SIZES = {"num_hidden_layers": 16, "hidden_size": 64, "intermediate_size": 512}
         (np.float16, ["--layerwise"]),
         (np.float32, ["--layerwise"]),
         (np.float32, []),
+        (np.float32, ["--offload", "all"]),
         (jnp.bfloat16, ["--lora", 2]),
     ],
 )
@@ -45,7 +46,9 @@ def test_starting_resuming_and_exporting_stay_within_the_printed_peak(
         output, live = most_live_bytes(lambda arguments=arguments: printed(arguments))
         number, unit = re.search(r"Peak of the run: (\S+) (.)B", output).groups()
         peak = (float(number) + 0.05) * {"k": 1e3, "M": 1e6}[unit]  # It is printed rounded.
-        assert 0.6 * peak < live <= peak
+        # A CPU's peak also counts the layers that are offloaded, which are nearly all of the model.
+        least, most = (0, 0.15) if "--offload" in options else (0.6, 1)
+        assert least * peak < live <= most * peak
     assert "Resuming after step 1" in output
 
 
