@@ -22,7 +22,7 @@ import optax_lamb
 from support import chats, common, fitting, lm_text, resuming
 from support.llama import Config, Llama
 from support.llama_files import Source
-from support.lm_steps import Layerwise, Stepper, Usual, held_out_loss
+from support.lm_steps import Layerwise, Standard, Stepper, held_out_loss
 from support.lm_text import Text
 from support.lora import merge_adapters
 
@@ -63,7 +63,7 @@ def plan_runs(args: argparse.Namespace, config: Config) -> dict[str, Stepper]:
     rate = schedule(args) if args.warmup_steps or args.decay_steps else args.learning_rate
     ours = optimizer(args.mode, rate, args.seed)
     options = nnx.LoRAParam if args.lora else nnx.Param, args.micro_batches, args.max_norm
-    kind = Layerwise if args.layerwise or args.offload else Usual
+    kind = Layerwise if args.layerwise or args.offload else Standard
     runs: dict[str, Stepper] = {
         args.mode: kind(
             abstract_model(args, config, jnp.bfloat16), ours, *options, offload=args.offload
@@ -72,7 +72,7 @@ def plan_runs(args: argparse.Namespace, config: Config) -> dict[str, Stepper]:
     if args.compare:
         for name, dtype in (("optax-fp32", jnp.float32), ("optax-bf16", jnp.bfloat16)):
             model, tx = abstract_model(args, config, dtype), optax.adamw(rate, weight_decay=0.0)
-            runs[name] = Usual(model, tx, *options, has_masters=False)
+            runs[name] = Standard(model, tx, *options, has_masters=False)
     return runs
 
 
@@ -219,12 +219,16 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--compare", action="store_true", help="also train with Optax, in fp32 and in bf16")
     common.add_compute_flag(parser)
     add("--steps", type=count, default=200)
-    add("--batch", type=count, default=jax.device_count(), help="rows over all devices")
-    add("--micro-batches", type=count, default=1, help="parts of a batch, which take turns")
-    add("--length", type=count, help=f"tokens in a row; default: {LENGTH}, or the longest chat's")
+    add("--batch", type=count, default=jax.device_count(), help="sequences over all devices")
+    add("--micro-batches", type=count, default=1, help="pieces of a batch, which take turns")
+    add(
+        "--length",
+        type=count,
+        help=f"tokens in a sequence; default: {LENGTH}, or the longest chat's",
+    )
     add("--learning-rate", type=common.positive_float, help=f"{RATE}, or {LORA_RATE} for --lora")
-    add("--warmup-steps", type=count, help="steps in which the rate rises from near 0")
-    add("--decay-steps", type=count, help="the step at which a cosine decay brings the rate to 0")
+    add("--warmup-steps", type=count, help="steps in which the learning rate rises from near 0")
+    add("--decay-steps", type=count, help="the step at which a cosine decay reaches 0")
     add("--max-norm", type=common.positive_float, help="clips the gradients' norm to this")
     add("--held-out-rows", type=count, default=16)
     add("--evaluate-every", type=count, default=20, help="steps between held-out losses")
@@ -235,9 +239,10 @@ def argument_parser() -> argparse.ArgumentParser:
 
 def check_flags(args: argparse.Namespace) -> None:
     common.check_batch(args.batch)
-    if (rows := args.batch // jax.device_count()) % args.micro_batches:
+    if (sequences := args.batch // jax.device_count()) % args.micro_batches:
         raise SystemExit(
-            f"--micro-batches must divide each device's {rows} rows. Change it or --batch."
+            f"--micro-batches must divide each device's {sequences} sequences. "
+            "Change it or --batch."
         )
     if args.lora and (args.layerwise or args.offload):
         flag = "--offload" if args.offload else "--layerwise"
@@ -279,7 +284,7 @@ def read_inputs(args: argparse.Namespace, reading: Reading | None = None) -> tup
     plain_text, source = "" if is_chats else common.read_text(args.text), Source(args.model)
     if reading.follows_add_bos_token:
         source.add_bos_if_configured()
-    longest = source.config.longest_row
+    longest = source.config.longest_sequence
     if args.length and args.length > longest:
         raise SystemExit(f"--length must be at most {longest} for this model.")
     if is_chats:
@@ -296,7 +301,7 @@ def settings_of(args: argparse.Namespace, source: Source, text: Text) -> dict[st
     fixed = ["mode", "lora", "batch", "length", "learning_rate", "held_out_rows", "seed"]
     fixed += ["warmup_steps", "decay_steps", "max_norm"]
     settings = {name: getattr(args, name) for name in fixed} | dataclasses.asdict(source.config)
-    del settings["longest_row"]  # It changes no step.
+    del settings["longest_sequence"]  # It changes no step.
     return settings | {
         "layerwise": args.layerwise or None,
         "text hash": text.hash(args.held_out_rows),

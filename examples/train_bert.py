@@ -60,10 +60,10 @@ def train_step(graph: Any, tx: Any, params: Any, state: Any, batches: Batch) -> 
 
 @functools.partial(jax.jit, static_argnums=0)
 def held_out_loss(graph: Any, params: Any, batch: Batch) -> jax.Array:
-    def of_row(row: Batch) -> jax.Array:
-        return loss_of(graph, params, jax.tree.map(lambda x: x[None], row))
+    def of_sequence(sequence: Batch) -> jax.Array:
+        return loss_of(graph, params, jax.tree.map(lambda x: x[None], sequence))
 
-    return jax.lax.map(of_row, batch, batch_size=16).mean()
+    return jax.lax.map(of_sequence, batch, batch_size=16).mean()
 
 
 def plot(history: dict[str, np.ndarray], path: Path) -> None:
@@ -129,9 +129,9 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--out", type=Path, default=Path("runs/bert"), help="for checkpoints, weights and the plot")
     common.add_compute_flag(parser)
     add("--steps", type=count, default=100)
-    add("--batch", type=count, default=4 * jax.device_count(), help="rows over all devices")
+    add("--batch", type=count, default=4 * jax.device_count(), help="sequences over all devices")
     add("--accumulate", type=count, default=2, help="batches in one step")
-    add("--length", type=count, default=64, help="tokens in a row")
+    add("--length", type=count, default=64, help="tokens in a sequence")
     add("--learning-rate", type=common.positive_float, default=1e-3)
     add("--held-out-rows", type=count, default=128)
     add("--save-every", type=count, default=25, help="steps between checkpoints")

@@ -27,7 +27,7 @@ from benchmarks.accuracy.bert_drift import unstacked_lamb
 from finetune_lm import MODES
 from support.llama import Config
 from support.llama_files import Source
-from support.lm_steps import Layerwise, Stepper, Usual, held_out_loss
+from support.lm_steps import Layerwise, Standard, Stepper, held_out_loss
 from support.lm_text import Text
 
 OURS = {
@@ -56,18 +56,18 @@ def plan_run(name: str, args: argparse.Namespace, config: Config) -> Stepper:
     trained = nnx.LoRAParam if args.lora else nnx.Param
     options = {"learning_rate": args.learning_rate, "weight_decay": 0.0}
     is_lamb = args.optimizer == "lamb"
-    kind = Layerwise if args.layerwise else Usual  # It refuses Optax's optimizers on bf16.
+    kind = Layerwise if args.layerwise else Standard  # It refuses Optax's optimizers on bf16.
     if name == "0-byte":
         return kind(model, finetune_lm.optimizer(name, args.learning_rate, args.seed), trained)
     if name == "adafactor-bf16":
         tx = optax.adafactor(args.learning_rate, multiply_by_parameter_scale=False)
-        return Usual(model, tx, trained, has_masters=False)
+        return Standard(model, tx, trained, has_masters=False)
     if name in OURS:
         lamb = functools.partial(optax_lamb.lamb, layer_axes=layer_axes)
         factory: Any = lamb if is_lamb else optax_lamb.adamw
         return kind(model, factory(**options, **OURS[name], key=args.seed), trained)
     tx = on_plain_dicts(unstacked_lamb(**options)) if is_lamb else optax.adamw(**options)
-    return Usual(model, tx, trained, has_masters=False)
+    return Standard(model, tx, trained, has_masters=False)
 
 
 def layer_axes(params: nnx.State) -> nnx.State:
@@ -94,7 +94,7 @@ def snapshots(
     for first, last in zip([0, *args.after], args.after, strict=False):
         for done in trange(first + 1, last + 1, desc=name):
             rows = np.random.default_rng([args.seed, done]).choice(text.training, args.batch)
-            changing, _ = jax.block_until_ready(step(changing, frozen, text.rows(rows)))
+            changing, _ = jax.block_until_ready(step(changing, frozen, text.sequences(rows)))
         model = stepper.model(changing, frozen)
         weights = [np.array(x) for x in jax.tree.leaves(nnx.state(model, stepper.trained))]
         in_own_compute = float(held_out_loss(model, held_out))

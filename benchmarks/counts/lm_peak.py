@@ -50,15 +50,15 @@ WAYS = {  # The example's flags.
     "offload-all": "--offload all",
 }
 TIMED = {
-    "usual": "",
+    "standard": "",
     "layerwise": "--layerwise",
-    "usual, clipped": "--max-norm 1",
+    "standard, clipped": "--max-norm 1",
     "layerwise, clipped": "--max-norm 1 --layerwise",
 }
 
 
 def plan(config: Config, flags: str) -> tuple[Stepper, int]:
-    """The stepper, and the rows in its batch."""
+    """The stepper, and the sequences in its batch."""
     args = finetune_lm.argument_parser().parse_args([*flags.split(), "--learning-rate", "1e-5"])
     return finetune_lm.plan_runs(args, config)[args.mode], args.batch
 

@@ -95,7 +95,8 @@ def measure(tree: str, names: list[str], rounds: int, steps: int | None) -> dict
 
 def main(argv: list[str] | None = None) -> None:
     parser = workloads.argument_parser(__doc__)
-    trees = ["bert", "resnet", "decoder", "adapters", "stacked", "small"]
+    # Not "small": compiling Optax's step for its 2,000 leaves takes over ten minutes.
+    trees = ["bert", "resnet", "decoder", "adapters", "stacked"]
     parser.add_argument("--trees", nargs="+", choices=workloads.TREES, default=trees)
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument(

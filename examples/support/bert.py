@@ -49,7 +49,7 @@ class Layer(nnx.Module):
 
 
 class Bert(nnx.Module):
-    """Takes rows of one segment, without padding, and has no dropout. It computes in `compute`."""
+    """Takes unpadded sequences of one segment, and has no dropout. It computes in `compute`."""
 
     def __init__(self, config: Config, rngs: nnx.Rngs, compute: Any) -> None:
         width, self.compute = config.hidden_size, compute
@@ -63,7 +63,7 @@ class Bert(nnx.Module):
         self.word_bias = nnx.Param(jnp.zeros(config.vocab_size))
 
     def __call__(self, tokens: jax.Array, places: jax.Array) -> jax.Array:
-        """The float32 logits at the given places of each row."""
+        """The float32 logits at the given places of each sequence."""
         # These are summed in float32, and so are their gradients, which add up over many tokens.
         x = common.look_up(self.words.embedding[...], tokens, jnp.float32)
         x += self.positions.embedding[: tokens.shape[1]].astype(jnp.float32)

@@ -41,7 +41,7 @@ def read(path: Path, tokenizer: Any, length: int | None, longest: int, date: dat
         tokens.extend(own_tokens)
         is_learned += answers.tobytes()
         bounds.append(len(tokens))
-    common.require_ten_rows(len(bounds) - 1, 10, "chats")
+    common.require_ten_sequences(len(bounds) - 1, 10, "chats")
     arrays = np.asarray(tokens), np.frombuffer(is_learned, bool), np.asarray(bounds)
     return Text(*arrays, length or int(np.diff(bounds).max()) - 1, template.stop_token)
 

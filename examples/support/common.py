@@ -38,18 +38,18 @@ def read_text(path: Path | None) -> str:
     return text
 
 
-def split_rows(tokens: np.ndarray, length: int, unit: str) -> tuple[np.ndarray, np.ndarray]:
-    """Cuts tokens into rows, and holds out every tenth: returns `(training, held_out)`."""
-    require_ten_rows(len(tokens), 10 * length, unit)
+def split_sequences(tokens: np.ndarray, length: int, unit: str) -> tuple[np.ndarray, np.ndarray]:
+    """Cuts tokens into sequences, and holds out every tenth: returns `(training, held_out)`."""
+    require_ten_sequences(len(tokens), 10 * length, unit)
     return hold_out(tokens[: len(tokens) // length * length].reshape(-1, length))
 
 
-def hold_out(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rows to train on, and every tenth, which is held out."""
-    return np.delete(rows, np.s_[9::10], axis=0), rows[9::10]
+def hold_out(sequences: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sequences to train on, and every tenth, which is held out."""
+    return np.delete(sequences, np.s_[9::10], axis=0), sequences[9::10]
 
 
-def require_ten_rows(found: int, needed: int, unit: str) -> None:
+def require_ten_sequences(found: int, needed: int, unit: str) -> None:
     if found < needed:
         raise SystemExit(
             f"--text is too short: it has {found} {unit}, and at least {needed} are needed. Give a "
@@ -57,9 +57,9 @@ def require_ten_rows(found: int, needed: int, unit: str) -> None:
         )
 
 
-def spread_rows(rows: np.ndarray, most: int) -> np.ndarray:
-    """At most so many rows, evenly spaced."""
-    return rows[:: -(-len(rows) // most)]
+def spread_sequences(sequences: np.ndarray, most: int) -> np.ndarray:
+    """At most so many sequences, evenly spaced."""
+    return sequences[:: -(-len(sequences) // most)]
 
 
 def positive_int(text: str) -> int:
@@ -105,8 +105,8 @@ def look_up(table: jax.Array, tokens: jax.Array, compute: Any) -> jax.Array:
     return table.astype(jnp.float32)[tokens].astype(compute)
 
 
-def check_batch(rows: int) -> None:
-    if rows % jax.device_count():
+def check_batch(sequences: int) -> None:
+    if sequences % jax.device_count():
         raise SystemExit(f"--batch must be a multiple of the {jax.device_count()} devices.")
 
 

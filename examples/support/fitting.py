@@ -133,7 +133,8 @@ def _peak_between_steps(stepper: Stepper, mesh: Mesh, held_out: Batch) -> int:
     model = stepper.model(*placed)
     sizes = [x.size for x in jax.tree.leaves(model)]
     program: Any = held_out_loss.lower(model, held_out).compile()
-    evaluating = program.memory_analysis().temp_size_in_bytes + size_of(held_out)
+    arguments = program.memory_analysis().argument_size_in_bytes  # The model is counted below.
+    evaluating = peak_of(program) - arguments + size_of(held_out)
     # A chunk in float32, and its parameters and residuals before and after.
     loading = (4 + 2 * (2 + 4)) * min(CHUNK, max(sizes))
     # Exporting takes one layer's kernel. Merging LoRA also takes its product in float32.
@@ -163,7 +164,7 @@ def _remedies(args: argparse.Namespace, stepper: Stepper) -> dict[str, bool]:
     """Each remedy for a step that is too large, and whether it applies."""
     if not stepper.has_masters:
         return {"Leave out --compare.": True}
-    rows = args.batch // jax.device_count()
+    sequences = args.batch // jax.device_count()
     # JAX refuses to start if both names of this variable are set.
     fraction = "XLA_PYTHON_CLIENT_MEM_FRACTION"
     fraction = fraction if fraction in os.environ else "XLA_CLIENT_MEM_FRACTION"
@@ -175,9 +176,9 @@ def _remedies(args: argparse.Namespace, stepper: Stepper) -> dict[str, bool]:
         "--offload state, which keeps it in host memory": can_offload and not args.offload,
         "--offload all, which keeps the weights there too": can_offload and args.offload != "all",
         **_smaller_modes(args),
-        f"--micro-batches {rows}": args.micro_batches < rows,
+        f"--micro-batches {sequences}": args.micro_batches < sequences,
         "--compute bfloat16": args.compute == "float32" and not is_old_gpu,
-        "A smaller --batch": rows > 1,
+        "A smaller --batch": sequences > 1,
         "A smaller --length": True,
         "--lora 16, which trains only adapters": not args.lora,
     }

@@ -39,7 +39,7 @@ class Config:
     num_attention_heads: int
     num_key_value_heads: int
     head_dim: int
-    longest_row: int
+    longest_sequence: int
     rms_norm_eps: float
     rope_theta: float
     rope_scaling: RopeScaling
@@ -49,7 +49,7 @@ class Config:
 
 
 def _rotated(x: jax.Array, config: Config) -> jax.Array:
-    """Rotary position embedding of `(rows, length, heads, head_dim)`."""
+    """Rotary position embedding of `(sequences, length, heads, head_dim)`."""
     factor, low, high, context = config.rope_scaling
     speeds = config.rope_theta ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
     speeds *= np.interp(context * speeds / (2 * np.pi), [low, high], [1 / factor, 1])
@@ -59,7 +59,7 @@ def _rotated(x: jax.Array, config: Config) -> jax.Array:
 
 
 def _attended(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    """Causal attention of `(rows, length, heads, head_dim)`, which never holds all its scores."""
+    """Causal attention of `(sequences, length, heads, head_dim)`. It never holds all scores."""
     if q.shape[1] <= QUERIES_AT_A_TIME:
         return jax.nn.dot_product_attention(q, k, v, is_causal=True)
     # Their gradients add up over all the queries, and should do that in float32.
@@ -121,7 +121,7 @@ class Layer(nnx.Module):
 
 
 class Llama(nnx.Module):
-    """Takes padding only at the end of a row, and has no dropout.
+    """Takes padding only at the end of a sequence, and has no dropout.
 
     A `rank` gives each projection an adapter. It stores its parameters in `dtype`, and computes
     in `compute`, by default the device's.
@@ -162,8 +162,8 @@ class Llama(nnx.Module):
         return jax.lax.scan(take_turn, x, self.layers)[0]
 
     def loss(self, x: jax.Array, labels: jax.Array, weights: jax.Array) -> jax.Array:
-        """From the last layer's output: the weighted sum of a row's losses, averaged over rows."""
-        head, (rows, length) = self._head(), labels.shape
+        """From the last layer's output: the weighted sum of the losses, per sequence."""
+        head, (sequences, length) = self._head(), labels.shape
 
         def at_place(x_and_labels: tuple[jax.Array, jax.Array]) -> jax.Array:
             x, labels = x_and_labels
@@ -171,10 +171,10 @@ class Llama(nnx.Module):
 
         chunks = min(-(-labels.size * self.config.vocab_size // LOGITS_AT_A_TIME), MOST_CHUNKS)
         if chunks == 1:
-            return (at_place((x, labels)) * weights).sum() / rows
+            return (at_place((x, labels)) * weights).sum() / sequences
         by_place = x.swapaxes(0, 1), labels.T
         losses = jax.lax.map(jax.checkpoint(at_place), by_place, batch_size=-(-length // chunks))
-        return (losses.T * weights).sum() / rows
+        return (losses.T * weights).sum() / sequences
 
     def _head(self) -> Callable[[jax.Array], jax.Array]:
         """The function from the last layer's output to float32 logits."""

@@ -59,7 +59,7 @@ def _config(settings: Any) -> Config:
         num_attention_heads=settings.num_attention_heads,
         num_key_value_heads=settings.num_key_value_heads,
         head_dim=given.get("head_dim") or settings.hidden_size // settings.num_attention_heads,
-        longest_row=longest,
+        longest_sequence=longest,
         rms_norm_eps=settings.rms_norm_eps,
         rope_theta=rope["rope_theta"],
         rope_scaling=RopeScaling(*(rope[key] for key in scaled_by[rope["rope_type"]])),

@@ -1,4 +1,4 @@
-"""Two ways to take a training step of the language model: as usual, and layer by layer.
+"""Two ways to train the language model: by the standard training step, and layer by layer.
 
 Both keep a run as two trees of arrays, the `changing` one and the `frozen` one.
 """
@@ -26,10 +26,10 @@ def loss_of(model: Llama, batch: Batch) -> jax.Array:
 
 @jax.jit
 def held_out_loss(model: Llama, batch: Batch) -> jax.Array:
-    def of_row(row: Batch) -> jax.Array:
-        return loss_of(model, jax.tree.map(lambda x: x[None], row))
+    def of_sequence(sequence: Batch) -> jax.Array:
+        return loss_of(model, jax.tree.map(lambda x: x[None], sequence))
 
-    return jax.lax.map(of_row, batch, batch_size=max(1, 512 // batch.tokens.shape[1])).mean()
+    return jax.lax.map(of_sequence, batch, batch_size=max(1, 512 // batch.tokens.shape[1])).mean()
 
 
 @dataclasses.dataclass(eq=False)
@@ -86,7 +86,7 @@ class Stepper:
         return step.trace(*self.placed_shapes(mesh), Batch._make(batch))
 
 
-class Usual(Stepper):
+class Standard(Stepper):
     """Takes all gradients, and then steps with `nnx.Optimizer`."""
 
     def init(self, model: Llama) -> tuple[Any, Any]:

@@ -73,7 +73,7 @@ def read(folder, data, quirk="plain", length=None, name="chats.jsonl"):
 
 
 def learned(text, number=0):
-    batch = text.rows([number])
+    batch = text.sequences([number])
     return TOKENIZER.decode(batch.labels[batch.weights > 0])
 
 
@@ -81,7 +81,7 @@ def test_only_the_answers_and_their_ends_are_learned_each_token_alike(tmp_path):
     lines = [chat("Hi", " Hi ", "More?", "déjà vu"), *[chat("Hi", "Yes")] * 9]
     text = read(tmp_path, "\ufeff" + "\r\n\r\n".join(lines))
     assert [learned(text, number) for number in (0, 1)] == ["Hi</s>déjà vu</s>", "Yes</s>"]
-    batch = text.rows([0, 1])
+    batch = text.sequences([0, 1])
     assert TOKENIZER.decode(batch.tokens[0]).startswith(
         "<s>user\nHi</s>\n<s>assistant\nHi</s>\n<s>"
     )
@@ -126,7 +126,9 @@ LIKE_THE_CLEAN_FILE = {
 def test_other_spellings_train_like_the_clean_file(name, tmp_path):
     data = LIKE_THE_CLEAN_FILE[name]
     found = read(tmp_path, data if name == "array.json" else f"{data}\n" * 10, name=name)
-    assert_same_bits(found.rows(range(10)), read(tmp_path, f"{CLEAN}\n" * 10).rows(range(10)))
+    assert_same_bits(
+        found.sequences(range(10)), read(tmp_path, f"{CLEAN}\n" * 10).sequences(range(10))
+    )
 
 
 @pytest.mark.parametrize(
@@ -236,7 +238,7 @@ def test_smollm2s_own_template(smollm2, tmp_path):
         return chats.read(path, smollm2, None, 512, datetime.date.today())
 
     text = read_as_smollm2(chat("Hi", "déjà vu", "And 12?", THOUGHT))
-    batch = text.rows([0])
+    batch = text.sequences([0])
     assert (
         smollm2.decode(batch.labels[batch.weights > 0]) == f"déjà vu<|im_end|>{THOUGHT}<|im_end|>"
     )

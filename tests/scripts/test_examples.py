@@ -117,7 +117,7 @@ def test_a_bad_text_gets_a_clear_message(content, message, tmp_path):
     with pytest.raises(SystemExit, match=message):
         train_transformer.main(["--text", str(path)])
     with pytest.raises(SystemExit, match=message):
-        common.split_rows(np.array(list(common.read_text(path))), 4, "characters")
+        common.split_sequences(np.array(list(common.read_text(path))), 4, "characters")
 
 
 def run_alone(name, folder):

@@ -207,7 +207,7 @@ def test_a_killed_run_resumes_bit_for_bit(folder, tmp_path):
     for name in ("compilation_cache_dir", "num_cpu_devices"):
         env[f"JAX_{name.upper()}"] = str(getattr(jax.config, f"jax_{name}"))
     env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # As in this process.
-    env["XLA_FLAGS"] = " ".join(f"--{k}={x}".lower() for k, x in LOW_EFFORT_FLAGS.items())
+    env["XLA_FLAGS"] += "".join(f" --{k}={x}".lower() for k, x in LOW_EFFORT_FLAGS.items())
     killed = subprocess.run([sys.executable, "-c", KILLED_AT_STEP_7, *arguments], env=env)
     assert killed.returncode == -signal.SIGKILL
     assert "Resuming after step 5" in printed([*arguments, "--steps", "9"])

@@ -46,9 +46,10 @@ def test_starting_resuming_and_exporting_stay_within_the_printed_peak(
         output, live = most_live_bytes(lambda arguments=arguments: printed(arguments))
         number, unit = re.search(r"Peak of the run: (\S+) (.)B", output).groups()
         peak = (float(number) + 0.05) * {"k": 1e3, "M": 1e6}[unit]  # It is printed rounded.
-        # A CPU's peak also counts the layers that are offloaded, which are nearly all of the model.
-        least, most = (0, 0.15) if "--offload" in options else (0.6, 1)
-        assert least * peak < live <= most * peak
+        if "--offload" in options:  # Only a chunk, in float32, in bf16 and as a residual.
+            assert live < (4 + 2 + 1) * fitting.CHUNK < peak / 4
+        else:
+            assert 0.6 * peak < live <= peak
     assert "Resuming after step 1" in output
 
 

@@ -27,7 +27,7 @@ def test_tokenizing_in_pieces_gives_the_tokens_of_the_whole(is_byte_level, monke
 @pytest.mark.parametrize("adds_bos", [True, False])
 def test_rows_hold_the_whole_text_with_the_marks_that_the_model_was_trained_with(adds_bos):
     text = lm_text.from_plain_text(TEXT, make_tokenizer(adds_bos=adds_bos), 63)
-    batch = text.rows(range(len(text.training) + len(text.held_out(10**6).tokens)))
+    batch = text.sequences(range(len(text.training) + len(text.held_out(10**6).tokens)))
     assert (batch.tokens[:, 0] == 0).all() if adds_bos else not (batch.tokens[:, 0] == 0).any()
     rows = [[x[0], *y[w > 0]] for x, y, w in zip(*batch, strict=True)]
     assert TOKENIZER.decode([x for row in rows for x in row[adds_bos:]]) == TEXT + "</s>"

@@ -18,10 +18,8 @@ BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 HOST_MEMORY_WORKS = jax.__version_info__ >= (0, 10)  # Under `jit` and on explicit axes too.
 IS_OLDEST_OPTAX = optax.__version__ == "0.2.5"
 needs_muon_axes = pytest.mark.skipif(IS_OLDEST_OPTAX, reason="Its Muon takes only plain matrices.")
-# XLA's flags for compiling quickly. Later versions of it have only the new emitters.
-ONE_CORE_FLAGS = {"xla_cpu_parallel_codegen_split_count": 1}  # Each core has tests of its own.
-OLD_EMITTERS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-LOW_EFFORT_FLAGS = ONE_CORE_FLAGS | OLD_EMITTERS
+# XLA's older CPU emitters compile faster. Later versions have only the new ones.
+LOW_EFFORT_FLAGS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 STORAGES = tuple(MASTERS)
 SHAPES = {"kernel": (5, 7), "twin": (5, 7), "bias": (7,), "scalar": ()}
 _ORDER = jax.make_user_context()  # JAX keeps the traces for each of its values apart.
@@ -182,9 +180,14 @@ def most_live_bytes(function):
             most, latest_ids = max(most, live()), ids
         return count
 
-    def on_call(frame, *_):
-        watched = "finetune_lm", "support.", "optax_lamb._state.access"
-        return count if frame.f_globals.get("__name__", "").startswith(watched) else None
+    @functools.cache
+    def tracer_of(module):
+        """The model's own code only ever sees tracers, and the texts only NumPy's arrays."""
+        is_watched = module.startswith(("finetune_lm", "support.", "optax_lamb._state.access"))
+        return count if is_watched and module not in ("support.llama", "support.lm_text") else None
+
+    def on_call(frame, event, argument):
+        return tracer_of(frame.f_globals.get("__name__", ""))
 
     before = live()
     sys.settrace(on_call)
