@@ -137,11 +137,12 @@ def scale_by_adam(
     gets the direction None, which `with_master_weights` turns into no change. It keeps no masters,
     so `init` warns if it is given 16-bit parameters.
 
-    >>> tx = optax_lamb.scale_by_adam()
-    >>> grad = jnp.array([300], jnp.float16)
-    >>> direction, state = tx.update(grad, tx.init(jnp.ones(1)))
-    >>> round(direction.item(), 3)
-    1.0
+    Examples:
+        >>> tx = optax_lamb.scale_by_adam()
+        >>> grad = jnp.array([300], jnp.float16)
+        >>> direction, state = tx.update(grad, tx.init(jnp.ones(1)))
+        >>> round(direction.item(), 3)
+        1.0
     """
     checks.boolean("nesterov", nesterov)
     adam = AdamOptions(b1, b2, eps, eps_root, bias_correction, grad_averaging)
@@ -216,10 +217,11 @@ def adamw(
         A transformation whose state is a `MasterWeightsState` around an `optax.ScaleByAdamState`,
         or with packed moments around a `Packed2AdamState`.
 
-    >>> tx = optax_lamb.adamw(1e-3, master_weights="split8", moment_dtype="packed2")
-    >>> state = tx.init(jnp.ones(1000, jnp.bfloat16))
-    >>> sum(x.nbytes for x in jax.tree.leaves(state)) // 1000
-    3
+    Examples:
+        >>> tx = optax_lamb.adamw(1e-3, master_weights="split8", moment_dtype="packed2")
+        >>> state = tx.init(jnp.ones(1000, jnp.bfloat16))
+        >>> sum(x.nbytes for x in jax.tree.leaves(state)) // 1000
+        3
     """
     learning_rate_or_sign = (
         -1.0 if learning_rate is None else learning_rate

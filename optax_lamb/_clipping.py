@@ -33,10 +33,11 @@ def rescale_and_clip(
         max_norm: The limit on the norm over all leaves, or None.
         axis_name: As in `lamb`; it needs `max_norm`.
 
-    >>> tx = optax_lamb.rescale_and_clip(max_norm=1.0)
-    >>> grad = jnp.array([256], jnp.float16)
-    >>> tx.update(grad, tx.init(grad))[0]
-    Array([1.], dtype=float32)
+    Examples:
+        >>> tx = optax_lamb.rescale_and_clip(max_norm=1.0)
+        >>> grad = jnp.array([256], jnp.float16)
+        >>> tx.update(grad, tx.init(grad))[0]
+        Array([1.], dtype=float32)
     """
     checks.rescale_and_limit(rescale, max_abs)
     checks.limit("max_norm", max_norm)

@@ -22,9 +22,10 @@ class MasterWeightsState(NamedTuple):
         rounding_step: int32. The number of steps taken, which seeds stochastic rounding.
         inner_state: The state of the inner optimizer.
 
-    >>> params = {"bf16": jnp.ones(2, jnp.bfloat16), "fp32": jnp.ones(2)}
-    >>> optax_lamb.lamb(1e-3).init(params).residual
-    {'bf16': Array([0., 0.], dtype=float32), 'fp32': None}
+    Examples:
+        >>> params = {"bf16": jnp.ones(2, jnp.bfloat16), "fp32": jnp.ones(2)}
+        >>> optax_lamb.lamb(1e-3).init(params).residual
+        {'bf16': Array([0., 0.], dtype=float32), 'fp32': None}
     """
 
     residual: Tree
@@ -43,8 +44,9 @@ class TrustRatioState(NamedTuple):
         leaf_ids: uint32, two per entry of `ratios`: a hash of the leaf's name.
         layer_ratios: float32 arrays by leaf name, for the leaves that have `layer_axes`.
 
-    >>> optax_lamb.scale_by_trust_ratio().init({"w": jnp.ones(3)}).ratios
-    Array([1., 1.], dtype=float32)
+    Examples:
+        >>> optax_lamb.scale_by_trust_ratio().init({"w": jnp.ones(3)}).ratios
+        Array([1., 1.], dtype=float32)
     """
 
     ratios: Array
@@ -65,8 +67,9 @@ class MomentumSgdState(NamedTuple):
         count: int32. The number of steps taken.
         trace: The momentum buffer, shaped like the parameters.
 
-    >>> optax_lamb.momentum_sgd(0.1).init(jnp.ones(2, jnp.float16)).inner_state.trace
-    Array([0., 0.], dtype=float32)
+    Examples:
+        >>> optax_lamb.momentum_sgd(0.1).init(jnp.ones(2, jnp.float16)).inner_state.trace
+        Array([0., 0.], dtype=float32)
     """
 
     count: Array  # type: ignore[assignment]  # Hides tuple.count, as in Optax.
@@ -83,10 +86,11 @@ class LossScaleState(NamedTuple):
         consecutive_skipped: int32. Steps skipped since the last finite one.
         inner_state: The state of the inner optimizer.
 
-    >>> tx = optax_lamb.with_loss_scaling(optax.sgd(0.1))
-    >>> _, state = tx.update(jnp.array([jnp.inf]), tx.init(jnp.ones(1)))
-    >>> int(state.total_skipped), float(state.scale)
-    (1, 16384.0)
+    Examples:
+        >>> tx = optax_lamb.with_loss_scaling(optax.sgd(0.1))
+        >>> _, state = tx.update(jnp.array([jnp.inf]), tx.init(jnp.ones(1)))
+        >>> int(state.total_skipped), float(state.scale)
+        (1, 16384.0)
     """
 
     scale: Array
@@ -104,10 +108,11 @@ class LayerwiseState(NamedTuple):
         layers_state: The other way round. Its arrays are stacked like the layers, but a scalar that
             belongs to no leaf, such as a count, is kept once.
 
-    >>> trainer = optax_lamb.layerwise(optax_lamb.adamw(1e-3), *[lambda *_: 0.0] * 3)
-    >>> state = trainer.init((jnp.ones(4), jnp.ones((12, 4))))
-    >>> optax.tree.get(state.layers_state, "mu")[1].shape
-    (12, 4)
+    Examples:
+        >>> trainer = optax_lamb.layerwise(optax_lamb.adamw(1e-3), *[lambda *_: 0.0] * 3)
+        >>> state = trainer.init((jnp.ones(4), jnp.ones((12, 4))))
+        >>> optax.tree.get(state.layers_state, "mu")[1].shape
+        (12, 4)
     """
 
     shared_state: Tree
@@ -121,8 +126,9 @@ class Packed2AdamState(NamedTuple):
         count: int32. The number of steps taken.
         packed2: int16, shaped like the parameters. `convert_state` turns it into `mu` and `nu`.
 
-    >>> optax_lamb.scale_by_adam(moment_dtype="packed2").init(jnp.ones(2))
-    Packed2AdamState(count=Array(0, dtype=int32), packed2=Array([0, 0], dtype=int16))
+    Examples:
+        >>> optax_lamb.scale_by_adam(moment_dtype="packed2").init(jnp.ones(2))
+        Packed2AdamState(count=Array(0, dtype=int32), packed2=Array([0, 0], dtype=int16))
     """
 
     count: Array  # type: ignore[assignment]  # Hides tuple.count, as in Optax.
@@ -136,8 +142,9 @@ class PackedAdamState(NamedTuple):
         count: int32. The number of steps taken.
         moments: uint16, shaped like the parameters. `convert_state` carries it over to any other.
 
-    >>> optax_lamb.scale_by_adam(moment_dtype="packed").init(jnp.ones(2))
-    PackedAdamState(count=Array(0, dtype=int32), moments=Array([0, 0], dtype=uint16))
+    Examples:
+        >>> optax_lamb.scale_by_adam(moment_dtype="packed").init(jnp.ones(2))
+        PackedAdamState(count=Array(0, dtype=int32), moments=Array([0, 0], dtype=uint16))
     """
 
     count: Array  # type: ignore[assignment]  # Hides tuple.count, as in Optax.

@@ -132,11 +132,12 @@ def lamb(
         A transformation whose state is a `MasterWeightsState` around the pair
         `(optax.ScaleByAdamState, TrustRatioState)`. Packed, the first is a `Packed2AdamState`.
 
-    >>> tx = optax_lamb.lamb(0.25, weight_decay=0.01)
-    >>> params = grads = {"kernel": jnp.full(2, 4, jnp.bfloat16)}
-    >>> updates, state = tx.update(grads, tx.init(params), params)
-    >>> optax.apply_updates(params, updates)
-    {'kernel': Array([3, 3], dtype=bfloat16)}
+    Examples:
+        >>> tx = optax_lamb.lamb(0.25, weight_decay=0.01)
+        >>> params = grads = {"kernel": jnp.full(2, 4, jnp.bfloat16)}
+        >>> updates, state = tx.update(grads, tx.init(params), params)
+        >>> optax.apply_updates(params, updates)
+        {'kernel': Array([3, 3], dtype=bfloat16)}
     """
     checks.boolean("decoupled_decay", decoupled_decay)
     checks.boolean("always_adapt", always_adapt)

@@ -57,12 +57,13 @@ def with_loss_scaling(
             scale then falls after this many skipped steps in a row. Once the run has skipped this
             many in all, it also falls if a skip comes within `growth_interval` steps of the last.
 
-    >>> tx = optax_lamb.with_loss_scaling(optax_lamb.momentum_sgd(0.25))
-    >>> params = jnp.ones(1, jnp.float16)
-    >>> state = tx.init(params)
-    >>> scaled_loss = lambda p: p.astype(jnp.float32).sum() * optax_lamb.loss_scale(state)
-    >>> tx.update(jax.grad(scaled_loss)(params), state, params)[0]
-    Array([-0.25], dtype=float16)
+    Examples:
+        >>> tx = optax_lamb.with_loss_scaling(optax_lamb.momentum_sgd(0.25))
+        >>> params = jnp.ones(1, jnp.float16)
+        >>> state = tx.init(params)
+        >>> scaled_loss = lambda p: p.astype(jnp.float32).sum() * optax_lamb.loss_scale(state)
+        >>> tx.update(jax.grad(scaled_loss)(params), state, params)[0]
+        Array([-0.25], dtype=float16)
     """
     inner = optax.with_extra_args_support(inner)
     _check_scales(min_scale=min_scale, initial_scale=initial_scale, max_scale=max_scale)

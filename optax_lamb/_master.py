@@ -88,12 +88,13 @@ def with_master_weights(
         moments: The fields of the inner state that hold those moments, in any nesting. Counts,
             settings and copies of the weights are never narrowed. `init` warns if no field matches.
 
-    >>> tx = optax_lamb.with_master_weights(optax.sgd(2**-12))
-    >>> params = grads = jnp.ones(1, jnp.bfloat16)
-    >>> updates, state = tx.update(grads, tx.init(params), params)
-    >>> params = optax.apply_updates(params, updates)
-    >>> float(params[0]), float(optax_lamb.master_params(state, params)[0])
-    (1.0, 0.999755859375)
+    Examples:
+        >>> tx = optax_lamb.with_master_weights(optax.sgd(2**-12))
+        >>> params = grads = jnp.ones(1, jnp.bfloat16)
+        >>> updates, state = tx.update(grads, tx.init(params), params)
+        >>> params = optax.apply_updates(params, updates)
+        >>> float(params[0]), float(optax_lamb.master_params(state, params)[0])
+        (1.0, 0.999755859375)
     """
     masters = MasterManager(storage, update_dtype, key, dither, argument="storage")
     narrow_moments = _NarrowMoments(moment_dtype, moments, key)

@@ -104,10 +104,11 @@ def tree_norms(tree: Tree, *, layer_axes: PerLeaf = None, axis_name: PerLeaf = N
         layer_axes: As in `lamb`. A leaf with layer axes gets one norm per layer.
         axis_name: As in `lamb`.
 
-    >>> optax_lamb.tree_norms({"w": jnp.array([300, 400], jnp.float16)})
-    {'w': Array(500., dtype=float32)}
-    >>> optax_lamb.tree_norms(jnp.array([[3.0, 4.0], [0.0, 1.0]]), layer_axes=0)
-    Array([5., 1.], dtype=float32)
+    Examples:
+        >>> optax_lamb.tree_norms({"w": jnp.array([300, 400], jnp.float16)})
+        {'w': Array(500., dtype=float32)}
+        >>> optax_lamb.tree_norms(jnp.array([[3.0, 4.0], [0.0, 1.0]]), layer_axes=0)
+        Array([5., 1.], dtype=float32)
     """
     params = Params(tree, allow_quantized=True)
     params.floats |= {name: x.astype(jnp.float32) for name, x in params.quantized.items()}

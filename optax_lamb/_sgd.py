@@ -109,10 +109,11 @@ def momentum_sgd(
         A transformation whose state is a `MasterWeightsState` around a `MomentumSgdState`, or
         with `fp32_update=False` the `MomentumSgdState` alone.
 
-    >>> tx = optax_lamb.momentum_sgd(0.5, momentum=0.5, nesterov=True)
-    >>> params = grads = jnp.ones(1, jnp.float16)
-    >>> tx.update(grads, tx.init(params), params)[0]
-    Array([-0.75], dtype=float16)
+    Examples:
+        >>> tx = optax_lamb.momentum_sgd(0.5, momentum=0.5, nesterov=True)
+        >>> params = grads = jnp.ones(1, jnp.float16)
+        >>> tx.update(grads, tx.init(params), params)[0]
+        Array([-0.75], dtype=float16)
     """
     checks.rate_and_decay(learning_rate, weight_decay)
     rule = momentum_rule(momentum, nesterov, lr_in_momentum, fp32_update)

@@ -57,10 +57,11 @@ def scale_by_trust_ratio(
     those of `lamb`. The state is a `TrustRatioState`. It keeps no masters, so `init` warns if it is
     given 16-bit parameters.
 
-    >>> tx = optax_lamb.scale_by_trust_ratio()
-    >>> weight, update = jnp.array([3.0, 4.0]), jnp.array([0.0, 1.0])
-    >>> tx.update(update, tx.init(weight), weight)[0]
-    Array([0., 5.], dtype=float32)
+    Examples:
+        >>> tx = optax_lamb.scale_by_trust_ratio()
+        >>> weight, update = jnp.array([3.0, 4.0]), jnp.array([0.0, 1.0])
+        >>> tx.update(update, tx.init(weight), weight)[0]
+        Array([0., 5.], dtype=float32)
     """
     min_norm, coefficient, eps = map(checks.as_scalar, (min_norm, trust_coefficient, eps))
     checks.non_negative("min_norm", min_norm)

@@ -45,10 +45,11 @@ def lamb_phase1(
     The gradient is rescaled and clipped, the moments advance, and the direction is Adam's plus
     `weight_decay * weight`. `step` is an integer, 1 on the first update.
 
-    >>> one, zero = jnp.ones(1), jnp.zeros(1)
-    >>> direction, mu, nu = optax_lamb.ops.lamb_phase1(one, one, zero, zero, 1, weight_decay=0.5)
-    >>> round(direction.item(), 3)
-    1.5
+    Examples:
+        >>> one, zero = jnp.ones(1), jnp.zeros(1)
+        >>> direction, _, _ = optax_lamb.ops.lamb_phase1(one, one, zero, zero, 1, weight_decay=0.5)
+        >>> round(direction.item(), 3)
+        1.5
     """
     w, g, m, v = _widened(weight=weight, grad=grad, mu=mu, nu=nu)
     if is_16bit(mu) or is_16bit(nu):
@@ -78,8 +79,9 @@ def lamb_phase2(
 
     The ratio is that of `scale_by_trust_ratio`. Pass the norms unclamped, with one element each.
 
-    >>> optax_lamb.ops.lamb_phase2(jnp.full(1, 4.0), jnp.ones(1), 4.0, 1.0, 0.25)
-    Array([3.], dtype=float32)
+    Examples:
+        >>> optax_lamb.ops.lamb_phase2(jnp.full(1, 4.0), jnp.ones(1), 4.0, 1.0, 0.25)
+        Array([3.], dtype=float32)
     """
     w, u = _widened(weight=weight, direction=direction)
     limits = checks.trust_limits(weight_norm_bounds, ratio_bounds)
@@ -107,10 +109,11 @@ def lamb_update(
 
     It also takes every option of `lamb_phase1`.
 
-    >>> one, zero = jnp.ones(1), jnp.zeros(1)
-    >>> weight, mu, nu = optax_lamb.ops.lamb_update(4 * one, one, zero, zero, 1, 0.25)
-    >>> round(weight.item(), 3)
-    3.0
+    Examples:
+        >>> one, zero = jnp.ones(1), jnp.zeros(1)
+        >>> weight, mu, nu = optax_lamb.ops.lamb_update(4 * one, one, zero, zero, 1, 0.25)
+        >>> round(weight.item(), 3)
+        3.0
     """
     (w,), rate = _widened(weight=weight), checks.learning_rate(learning_rate)
     checks.non_negative("weight_decay", weight_decay)
@@ -147,9 +150,11 @@ def momentum_sgd_update(
     The new weight is `weight - step`, by the rule of `momentum_sgd`. `step` has the weight's
     dtype. `fp32_update=False` needs a float16 weight and trace.
 
-    >>> one = jnp.ones(1, jnp.float16)
-    >>> [float(x[0]) for x in optax_lamb.ops.momentum_sgd_update(one, one, one, 0.25, momentum=0.5)]
-    [0.75, 0.75, 0.25]
+    Examples:
+        >>> one = jnp.ones(1, jnp.float16)
+        >>> results = optax_lamb.ops.momentum_sgd_update(one, one, one, 0.25, momentum=0.5)
+        >>> [float(x[0]) for x in results]
+        [0.75, 0.75, 0.25]
     """
     w, g, old_trace = _widened(weight=weight, grad=grad, trace=trace)
     rule = momentum_rule(momentum, nesterov, lr_in_momentum, fp32_update)

@@ -32,10 +32,11 @@ def check_precision(tx: optax.GradientTransformation, params: Tree, **extra_args
         params: The parameters or their shapes. Their values are never read.
         extra_args: Given to `update`, such as `value=1.0` for `reduce_on_plateau`.
 
-    >>> params = {"w": jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)}
-    >>> optax_lamb.check_precision(optax.lamb(1e-3), params)  # doctest: +ELLIPSIS
-    Traceback (most recent call last):
-    ValueError: Leaf 'w' loses steps in bfloat16...
+    Examples:
+        >>> params = {"w": jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)}
+        >>> optax_lamb.check_precision(optax.lamb(1e-3), params)  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        ValueError: Leaf 'w' loses steps in bfloat16...
     """
     if not hasattr(tx, "init"):
         raise TypeError(f"`tx` must be an optimizer; got a {type(tx).__name__}. Pass `tx, params`.")

@@ -179,9 +179,10 @@ def exclude_by_name(*patterns: str) -> Callable[[Tree], Tree]:
     The mask warns if no pattern matches any leaf, and if a pattern misses a leaf only by letter
     case or underscores, as `"layer_norm"` misses `"LayerNorm_0"`.
 
-    >>> params = {"dense": {"kernel": 1.0, "bias": 0.0}, "LayerNorm_0": {"scale": 1.0}}
-    >>> optax_lamb.exclude_by_name("^bias$", "^scale$")(params)
-    {'LayerNorm_0': {'scale': False}, 'dense': {'bias': False, 'kernel': True}}
+    Examples:
+        >>> params = {"dense": {"kernel": 1.0, "bias": 0.0}, "LayerNorm_0": {"scale": 1.0}}
+        >>> optax_lamb.exclude_by_name("^bias$", "^scale$")(params)
+        {'LayerNorm_0': {'scale': False}, 'dense': {'bias': False, 'kernel': True}}
     """
     try:
         compiled = [re.compile(pattern) for pattern in patterns]

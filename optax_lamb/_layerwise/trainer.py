@@ -96,17 +96,18 @@ def layerwise(
         `tx.update`. The report has `loss`, `grad_norm`, `skipped`, `layer_aux`, which is stacked as
         `[layer, micro-batch, ...]`, and `last_aux`, which is stacked as `[micro-batch, ...]`.
 
-    >>> trainer = optax_lamb.layerwise(
-    ...     optax_lamb.momentum_sgd(0.25),
-    ...     first=lambda shared, batch: shared * batch,
-    ...     layer=lambda weights, x, batch: weights * x,
-    ...     last=lambda shared, x, batch: (x.sum(), x.size),
-    ... )
-    >>> params = jnp.ones((), jnp.bfloat16), jnp.ones(3, jnp.bfloat16)
-    >>> step = jax.jit(trainer.step, donate_argnums=(0, 1))
-    >>> params, state, report = step(params, trainer.init(params), jnp.ones(2))
-    >>> params[1], float(report.grad_norm)
-    (Array([0.75, 0.75, 0.75], dtype=bfloat16), 2.0)
+    Examples:
+        >>> trainer = optax_lamb.layerwise(
+        ...     optax_lamb.momentum_sgd(0.25),
+        ...     first=lambda shared, batch: shared * batch,
+        ...     layer=lambda weights, x, batch: weights * x,
+        ...     last=lambda shared, x, batch: (x.sum(), x.size),
+        ... )
+        >>> params = jnp.ones((), jnp.bfloat16), jnp.ones(3, jnp.bfloat16)
+        >>> step = jax.jit(trainer.step, donate_argnums=(0, 1))
+        >>> params, state, report = step(params, trainer.init(params), jnp.ones(2))
+        >>> params[1], float(report.grad_norm)
+        (Array([0.75, 0.75, 0.75], dtype=bfloat16), 2.0)
     """
     if not hasattr(tx, "init"):
         raise TypeError(f"`tx` must be an optimizer; got a {type(tx).__name__}.")

@@ -87,9 +87,10 @@ def master_params(state: Tree, params: Tree) -> Tree:
     A 16-bit leaf with no master comes back widened, and any other leaf as it is. The masters of
     stacked matrices that `layerwise` has offloaded come back in the host's memory.
 
-    >>> params = {"w": jnp.ones(2, jnp.bfloat16)}
-    >>> optax_lamb.master_params(optax_lamb.lamb(1e-3).init(params), params)
-    {'w': Array([1., 1.], dtype=float32)}
+    Examples:
+        >>> params = {"w": jnp.ones(2, jnp.bfloat16)}
+        >>> optax_lamb.master_params(optax_lamb.lamb(1e-3).init(params), params)
+        {'w': Array([1., 1.], dtype=float32)}
     """
     masters = {path: weight.master() for path, weight in weights_16bit(state, params).items()}
     if not find_substates(state, LayerwiseState):  # Any other step needs all weights at once too.
@@ -109,12 +110,13 @@ def set_master_params(state: Tree, params: Tree, weights: Tree) -> tuple[Tree, T
     A weight that comes in its parameter's own dtype has no further bits to keep. So with `"split"`
     and `"split8"` its residual stays, and with that the dither.
 
-    >>> weights = jnp.array([1 + 2**-20])
-    >>> params = weights.astype(jnp.bfloat16)
-    >>> state = optax_lamb.lamb(1e-3).init(params)
-    >>> params, state = optax_lamb.set_master_params(state, params, weights)
-    >>> bool(params == 1), bool(optax_lamb.master_params(state, params) == weights)
-    (True, True)
+    Examples:
+        >>> weights = jnp.array([1 + 2**-20])
+        >>> params = weights.astype(jnp.bfloat16)
+        >>> state = optax_lamb.lamb(1e-3).init(params)
+        >>> params, state = optax_lamb.set_master_params(state, params, weights)
+        >>> bool(params == 1), bool(optax_lamb.master_params(state, params) == weights)
+        (True, True)
     """
     tree, leaves_16bit = Params(params, allow_quantized=True), weights_16bit(state, params)
     if leaves_16bit:
@@ -182,11 +184,12 @@ def trust_ratios(state: Tree, params: Tree) -> Tree:
     A leaf has a scalar, or with `layer_axes` one ratio per layer. The ratio is 1 before the first
     step, where a leaf does not adapt, and where another kind of optimizer updates it.
 
-    >>> tx = optax_lamb.lamb(1e-3, layer_axes=0)
-    >>> params = grads = jnp.array([[2.0, 2.0], [8.0, 8.0]])
-    >>> _, state = tx.update(grads, tx.init(params), params)
-    >>> [round(ratio, 3) for ratio in optax_lamb.trust_ratios(state, params).tolist()]
-    [2.0, 8.0]
+    Examples:
+        >>> tx = optax_lamb.lamb(1e-3, layer_axes=0)
+        >>> params = grads = jnp.array([[2.0, 2.0], [8.0, 8.0]])
+        >>> _, state = tx.update(grads, tx.init(params), params)
+        >>> [round(ratio, 3) for ratio in optax_lamb.trust_ratios(state, params).tolist()]
+        [2.0, 8.0]
     """
     logs = require_substates(state, TrustRatioState, "`lamb` or `scale_by_trust_ratio`")
     logs = jax.tree.map(on_device, logs)
@@ -231,9 +234,10 @@ def logged_ratios(logs: list[TrustRatioState], ids: Array | np.ndarray) -> tuple
 def loss_scale(state: Tree) -> Array:
     """What to multiply the loss by before differentiating it: a float32 scalar.
 
-    >>> tx = optax_lamb.with_loss_scaling(optax_lamb.lamb(1e-3))
-    >>> optax_lamb.loss_scale(tx.init(jnp.ones(2, jnp.float16)))
-    Array(32768., dtype=float32)
+    Examples:
+        >>> tx = optax_lamb.with_loss_scaling(optax_lamb.lamb(1e-3))
+        >>> optax_lamb.loss_scale(tx.init(jnp.ones(2, jnp.float16)))
+        Array(32768., dtype=float32)
     """
     found = require_substates(state, LossScaleState, "`with_loss_scaling`")
     if len(found) > 1:

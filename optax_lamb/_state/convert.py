@@ -77,12 +77,13 @@ def convert_state(
         param_dtype: float32, bfloat16 or float16. The 16-bit leaves move to it, with all
             the bits of their masters that it and `tx` can keep.
 
-    >>> params = grads = jnp.ones(2, jnp.bfloat16)
-    >>> old = optax.lamb(1e-3)
-    >>> _, state = old.update(grads, old.init(params), params)
-    >>> params, state = optax_lamb.convert_state(state, params, optax_lamb.lamb(1e-3))
-    >>> int(optax.tree.get(state, "count")), optax.tree.get(state, "mu").dtype.name
-    (1, 'float32')
+    Examples:
+        >>> params = grads = jnp.ones(2, jnp.bfloat16)
+        >>> old = optax.lamb(1e-3)
+        >>> _, state = old.update(grads, old.init(params), params)
+        >>> params, state = optax_lamb.convert_state(state, params, optax_lamb.lamb(1e-3))
+        >>> int(optax.tree.get(state, "count")), optax.tree.get(state, "mu").dtype.name
+        (1, 'float32')
     """
     if not hasattr(tx, "init"):
         raise TypeError(f"`tx` must be the new optimizer itself; got a {type(tx).__name__}.")

@@ -30,12 +30,13 @@ def check_saved_state(saved: Tree, target: Tree) -> None:
         target: What will be restored into, as arrays or shapes. Leaves are matched by their paths,
             so it may hold the parameters and anything else that was saved with the state.
 
-    >>> params = {"w": jnp.ones(2, jnp.bfloat16)}
-    >>> saved = optax_lamb.lamb(1e-3, master_weights="split8").init(params)
-    >>> target = optax_lamb.lamb(1e-3).init(params)
-    >>> optax_lamb.check_saved_state(saved, target)  # doctest: +ELLIPSIS
-    Traceback (most recent call last):
-    ValueError: 'residual/w' was saved as int8 (master_weights='split8'), but the target has ...
+    Examples:
+        >>> params = {"w": jnp.ones(2, jnp.bfloat16)}
+        >>> saved = optax_lamb.lamb(1e-3, master_weights="split8").init(params)
+        >>> target = optax_lamb.lamb(1e-3).init(params)
+        >>> optax_lamb.check_saved_state(saved, target)  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        ValueError: 'residual/w' was saved as int8 (master_weights='split8'), but the target has ...
     """
     old, new = _leaves(saved, "saved"), _leaves(target, "target")
     both = old | new

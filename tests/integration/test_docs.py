@@ -1,5 +1,6 @@
 """Runs the code of the manual and of the docstrings."""
 
+import ast
 import doctest
 import inspect
 import re
@@ -26,27 +27,27 @@ from support import llama
 
 PUBLIC = {name: getattr(optax_lamb, name) for name in optax_lamb.__all__ if name != "ops"}
 PUBLIC |= {f"ops.{name}": getattr(optax_lamb.ops, name) for name in optax_lamb.ops.__all__}
-# What the pages call the stacks that they recommend. None may raise an alarm.
-STACKS = {"tx", "by_hand", "decayed", "injected", "lars", "small", "staged"}
+# What the pages call the optimizers that they recommend. None may raise an alarm.
+OPTIMIZERS = {"tx", "by_hand", "decayed", "injected", "lars", "small", "staged"}
 
 
 @pytest.mark.filterwarnings("ignore:`exclude_by_name` excludes nothing")
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
-def test_the_code_of_a_page_runs_and_its_stacks_lose_no_steps(page, tmp_path, monkeypatch):
+def test_the_code_of_a_page_runs_and_its_optimizers_lose_no_steps(page, tmp_path, monkeypatch):
     if page.name == "scaling.md" and jax.device_count() != 8:
         pytest.skip("These recipes are written for eight devices.")
     monkeypatch.chdir(tmp_path)
-    namespace, stacks = {"__name__": "__main__"}, {}
+    namespace, optimizers = {"__name__": "__main__"}, {}
     for block in code_of(page):
         if "pinned_host" in block and not HOST_MEMORY_WORKS:
             continue
         if IS_OLDEST_OPTAX and re.search("selective_transform|MuonDimensionNumbers", block):
             continue
         exec(compile(block, str(page), "exec"), namespace)
-        for name in STACKS & set(namespace):
+        for name in OPTIMIZERS & set(namespace):
             if "params" in namespace:
-                stacks.setdefault(id(namespace[name]), (namespace[name], namespace["params"]))
-    for tx, params in stacks.values():
+                optimizers.setdefault(id(namespace[name]), (namespace[name], namespace["params"]))
+    for tx, params in optimizers.values():
         leaves = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jnp.bfloat16), params)
         optax_lamb.check_precision(tx, leaves)
 
@@ -120,13 +121,26 @@ def test_every_public_name_has_an_example_that_runs(name):
     assert (failed, attempted > 0) == (0, True)
 
 
-@pytest.mark.parametrize("name", PUBLIC)
-def test_the_reference_lists_every_name_and_argument(name):
+def test_the_reference_has_every_public_name():
     text = (ROOT / "docs/api.md").read_text(encoding="utf-8")
-    listed = re.search(rf"(?<![\w.]){re.escape(name)}\((.*?)\)(\n|`)", text, re.DOTALL)[1]
-    assert re.findall(r"(?:^|, |,\n +)\**([a-z]\w*)", listed) == list(
-        inspect.signature(PUBLIC[name]).parameters
-    )
+    assert sorted(re.findall(r"^::: optax_lamb\.(\S+)", text, re.MULTILINE)) == sorted(PUBLIC)
+
+
+def test_the_troubleshooting_page_quotes_every_message_and_no_other():
+    def text_of(node):
+        constants = (x.value for x in ast.walk(node) if isinstance(x, ast.Constant))
+        return "|".join(x for x in constants if isinstance(x, str))
+
+    page = (ROOT / "docs/troubleshooting.md").read_text(encoding="utf-8")
+    quotes = re.findall("“(.*?)”", page)
+    sources = (x.read_text(encoding="utf-8") for x in (ROOT / "optax_lamb").rglob("*.py"))
+    modules = [ast.parse(source) for source in sources]
+    calls = [x for module in modules for x in ast.walk(module) if isinstance(x, ast.Call)]
+    messages = [text_of(x) for x in calls if re.search(r"(Error|\.warn)$", ast.unparse(x.func))]
+    assert len(messages) > 100
+    assert [x for x in messages if x and not any(quote in x for quote in quotes)] == []
+    everything = "|".join(map(text_of, modules))
+    assert [quote for quote in quotes if quote not in everything] == []
 
 
 def anchors(page):

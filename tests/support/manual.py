@@ -7,6 +7,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [
     ROOT / "README.md",
     ROOT / "CHANGELOG.md",
+    ROOT / "CONTRIBUTING.md",
     ROOT / "examples/README.md",
     *sorted((ROOT / "docs").glob("*.md")),
 ]

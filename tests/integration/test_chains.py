@@ -101,5 +101,5 @@ def test_a_line_search_works_on_the_masters():
 
 
 def test_the_manual_lists_them_all():
-    text = (ROOT / "docs/stacks.md").read_text(encoding="utf-8")
+    text = (ROOT / "docs/chains.md").read_text(encoding="utf-8")
     assert {*LOSING, *TO_WRAP, *EITHER_WAY, *OPTAX, *CONTRIB} <= set(re.findall(r"`(\w+)`", text))
