@@ -54,7 +54,8 @@ def optimizer(mode: str, learning_rate: Any, seed: int) -> optax.GradientTransfo
     """A weight decay or another optimizer goes here."""
     if mode == "0-byte":  # Adafactor keeps only one number for each row and column of a matrix.
         adafactor = optax.adafactor(learning_rate, multiply_by_parameter_scale=False)
-        return optax_lamb.with_master_weights(adafactor, storage="stochastic", key=seed)
+        storage = MODES[mode]["master_weights"]
+        return optax_lamb.with_master_weights(adafactor, storage=storage, key=seed)
     return optax_lamb.adamw(learning_rate, weight_decay=0.0, **MODES[mode], key=seed)
 
 
@@ -114,6 +115,9 @@ def start_masters(source: Source, stepper: Stepper, changing: Any, storage: str)
     residuals = stepper.residuals(changing)
     masters = optax_lamb.with_master_weights(optax.identity(), storage=storage, dither=False)
 
+    def fits_bfloat16(part: np.ndarray) -> bool:
+        return part.dtype == jnp.bfloat16 or bool((part == part.astype(jnp.bfloat16)).all())
+
     def split(chunk: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         params = jnp.zeros(chunk.shape, jnp.bfloat16)
         params, state = optax_lamb.set_master_params(masters.init(params), params, chunk)
@@ -122,7 +126,7 @@ def start_masters(source: Source, stepper: Stepper, changing: Any, storage: str)
     for key, variable in stepper.weights(changing).items():
         if key not in residuals:  # This mode keeps no masters.
             continue
-        if all((x == x.astype(jnp.bfloat16)).all() for _, x in source.parts(key)):
+        if all(fits_bfloat16(part) for _, part in source.parts(key)):
             continue
         params, rest = (np.empty(x.shape, x.dtype) for x in (variable, residuals[key]))
         for index, part in source.parts(key):
@@ -146,7 +150,7 @@ def train(
     """Trains from the last checkpoint, if there is one. Returns the held-out loss by step too."""
     held_out, rate_at = text.held_out(args.held_out_rows), schedule(args)
     log = args.out / ("metrics.jsonl" if stepper.has_masters else f"metrics-{name}.jsonl")
-    with resuming.Checkpoints(args.out / "checkpoints" / name, stepper.shapes()) as checkpoints:
+    with resuming.Checkpoints(args.out / "checkpoints" / name, stepper.shapes) as checkpoints:
         if (first := checkpoints.steps_done) > args.steps:
             raise SystemExit(f"--out {args.out} has done {first} steps. Give as many --steps.")
         changing, frozen = start(args, source, stepper, mesh, is_new=not first)

@@ -105,13 +105,13 @@ def compile_for(
     return lower_for(target, jitted, args, spec).compile(OPTIONS.get(target, {}) | more)
 
 
-def compile_with_host_memory(traced: jax.stages.Traced, several: bool = False) -> Any:
-    """Compiles for H100s a function that was traced on an abstract mesh.
+def compile_with_host_memory(traced: jax.stages.Traced) -> Any:
+    """Compiles for an H100 a function that was traced on an abstract mesh.
 
     A device that is not there forgets which arguments are in host memory, but such a mesh does not.
     JAX has no public way to name the compiler for it.
     """
-    found = tuple(devices("h100", several).ravel())
+    found = tuple(devices("h100", several=False).ravel())
     lowered: Any = traced.lower(lowering_platforms=("cuda",))
     lowered._lowering.compile_args["backend"] = found[0].client
     return lowered.compile(OPTIONS["h100"] | WITH_CUBLAS, device_assignment=found)

@@ -34,7 +34,6 @@ class Transfer(NamedTuple):
 
     to_host: bool
     size: int  # In bytes.
-    whole_size: int  # That of the host array.
     # In turn `n` of its loop, it is at the byte `offset + n * stride`, clamped to the array. None
     # if XLA could not work that out, and so needs a kernel in place of the copy engine.
     offset: int | None
@@ -88,8 +87,7 @@ class Program:
         # Newer versions of XLA give the two numbers last, under "linear".
         places = re.findall(r'"byte_offset":"(-?\d+)","byte_stride":"(-?\d+)"', x.attributes)
         offset, stride = map(int, places[-1]) if places else (None, None)
-        whole = inner[x.operands[0]]
-        return Transfer(to_host, _bytes(moved.type), _bytes(whole.type), offset, stride)
+        return Transfer(to_host, _bytes(moved.type), offset, stride)
 
 
 def _shape(type: str) -> list[int]:
@@ -129,14 +127,13 @@ def least_bytes(config: Any, flags: str, length: int) -> tuple[int, int]:
     needs them, and written once.
     """
     stepper, sequences = lm_peak.plan(config, flags)
-    ((_, layers), state), _ = stepper.shapes()
+    ((_, layers), state), _ = stepper.shapes
     weights = fitting.size_of(layers) if stepper.offload == "all" else 0
     inputs = 2 * sequences * length * config.hidden_size * config.num_hidden_layers  # In bf16.
     state_size = fitting.size_of(state.layers_state)
     backward_passes = 2 if stepper.max_norm else 1
-    return state_size + weights + backward_passes * (
-        weights + inputs
-    ), state_size + weights + inputs
+    to_device = state_size + weights + backward_passes * (weights + inputs)
+    return to_device, state_size + weights + inputs
 
 
 def main(argv: list[str] | None = None) -> None:

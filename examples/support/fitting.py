@@ -44,14 +44,14 @@ def host_memory_for_files(stepper: Stepper) -> int:
     Each goes in pieces, and may hold a piece twice. XLA never gives its pinned memory back, so this
     comes on top of that.
     """
-    changing, _ = stepper.shapes()
+    changing, _ = stepper.shapes
     piece = max(resuming.gb_on_their_way(changing) * 10**9, pretrained.SHARD_BYTES)
-    return 2 * min(piece, size_of(stepper.shapes()))
+    return 2 * min(piece, size_of(stepper.shapes))
 
 
 def disk_needed(runs: list[Stepper]) -> int:
     """A checkpoint of each run, one that is about to replace another, and the first's export."""
-    sizes = [size_of(stepper.shapes()[0]) for stepper in runs]
+    sizes = [size_of(stepper.shapes[0]) for stepper in runs]
     return sum(sizes) + max(sizes) + size_of(runs[0].abstract)
 
 

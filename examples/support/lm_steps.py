@@ -4,6 +4,7 @@ Both keep a run as two trees of arrays, the `changing` one and the `frozen` one.
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -62,15 +63,17 @@ class Stepper:
         """The variables that hold the trained weights, by their paths in the model."""
         raise NotImplementedError
 
+    @functools.cached_property
     def shapes(self) -> tuple[Any, Any]:
+        """Those of the changing and the frozen tree."""
         return jax.eval_shape(self.init, self.abstract)
 
     def layout(self, mesh: AnyMesh) -> tuple[Any, Any]:
         """For each array of the two trees, its devices and its kind of memory."""
-        return common.shardings(self.shapes(), mesh)
+        return common.shardings(self.shapes, mesh)
 
     def placed_shapes(self, mesh: AnyMesh) -> tuple[Any, Any]:
-        return common.placed(self.shapes(), self.layout(mesh))
+        return common.placed(self.shapes, self.layout(mesh))
 
     def trace(self, sequences: int, length: int, mesh: AnyMesh) -> jax.stages.Traced:
         """Works from shapes alone, so it needs neither memory nor the weights."""
@@ -159,7 +162,7 @@ class Layerwise(Stepper):
         return _by_path(*changing[0])
 
     def layout(self, mesh: AnyMesh) -> tuple[Any, Any]:
-        (shared, layers), state = self.shapes()[0]
+        (shared, layers), state = self.shapes[0]
         params = (
             common.shardings(shared, mesh),
             common.shardings(layers, mesh, self.offload == "all"),

@@ -181,7 +181,7 @@ def test_in_bf16_compute_it_trains_resumes_and_exports(folder, tmp_path, options
 def step_and_arguments(folder, *others):
     args, source, text = inputs(flags(folder, folder, *others))
     stepper = finetune_lm.plan_runs(args, source.config)["3-byte"]
-    return jax.jit(stepper.step), *stepper.shapes(), text.batch(0, 1, args.batch)
+    return jax.jit(stepper.step), *stepper.shapes, text.batch(0, 1, args.batch)
 
 
 @pytest.mark.parametrize(("compute", "wanted"), [("float32", "f32"), ("bfloat16", "bf16")])

@@ -180,14 +180,9 @@ def most_live_bytes(function):
             most, latest_ids = max(most, live()), ids
         return count
 
-    @functools.cache
-    def tracer_of(module):
-        """The model's own code only ever sees tracers, and the texts only NumPy's arrays."""
-        is_watched = module.startswith(("finetune_lm", "support.", "optax_lamb._state.access"))
-        return count if is_watched and module not in ("support.llama", "support.lm_text") else None
-
-    def on_call(frame, event, argument):
-        return tracer_of(frame.f_globals.get("__name__", ""))
+    def on_call(frame, *_):
+        watched = "finetune_lm", "support.", "optax_lamb._state.access"
+        return count if frame.f_globals.get("__name__", "").startswith(watched) else None
 
     before = live()
     sys.settrace(on_call)
