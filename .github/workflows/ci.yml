@@ -20,4 +20,10 @@ jobs:
           python-version: |
             3.13
             3.11
+      # The tests' compiled programs. Each run starts from the latest that were saved.
+      - uses: actions/cache@v4
+        with:
+          path: ~/.cache/optax-lamb-tests
+          key: programs-${{ github.run_id }}
+          restore-keys: programs-
       - run: .ci/run

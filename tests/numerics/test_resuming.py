@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 
 import flax
 import jax
@@ -11,6 +10,7 @@ import pytest
 from flax import nnx, serialization
 
 import checkpoint_cases
+import kept_programs
 import nnx_cases
 import optax_lamb as ol
 from checkpoint_cases import CASES, inputs
@@ -36,9 +36,9 @@ def test_a_run_resumed_in_a_new_process_equals_the_unbroken_one(tmp_path):
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "orbax", middles)
     (tmp_path / "flax").write_bytes(serialization.to_bytes(middles))
-    env = {"JAX_COMPILATION_CACHE_DIR": jax.config.jax_compilation_cache_dir, **os.environ}
-    env["JAX_NUM_CPU_DEVICES"] = str(jax.config.jax_num_cpu_devices)  # So that its programs fit.
-    subprocess.run([sys.executable, checkpoint_cases.__file__, tmp_path], check=True, env=env)
+    # With as many devices, it can use the programs that were compiled here.
+    env = os.environ | {"JAX_NUM_CPU_DEVICES": str(jax.config.jax_num_cpu_devices)}
+    subprocess.run(kept_programs.python(checkpoint_cases.__file__, tmp_path), check=True, env=env)
     assert_same_bits(serialization.from_bytes(ends, (tmp_path / "ends").read_bytes()), ends)
 
 

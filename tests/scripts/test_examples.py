@@ -4,7 +4,6 @@ import math
 import re
 import shutil
 import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ import optax
 import pytest
 from flax import nnx
 
+import kept_programs
 import large_batch
 import optax_lamb
 import train_fp16_sgd
@@ -123,7 +123,7 @@ def test_a_bad_text_gets_a_clear_message(content, message, tmp_path):
 def run_alone(name, folder):
     """What the example prints when it is copied to an empty folder, and run with no arguments."""
     script = shutil.copy(ROOT / "examples" / name, folder)
-    return subprocess.check_output([sys.executable, script], cwd=folder, text=True)
+    return subprocess.check_output(kept_programs.python(script), cwd=folder, text=True)
 
 
 def test_the_transformer_learns_when_it_is_copied_alone(tmp_path):

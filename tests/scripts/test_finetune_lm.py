@@ -7,7 +7,6 @@ import re
 import shutil
 import signal
 import subprocess
-import sys
 from unittest import mock
 
 import jax
@@ -19,6 +18,7 @@ import transformers
 from flax import nnx
 
 import finetune_lm
+import kept_programs
 import optax_lamb
 import tiny_llama
 from benchmarks.accuracy import lm_gain
@@ -204,11 +204,11 @@ def test_a_killed_run_resumes_bit_for_bit(folder, tmp_path):
     (tmp_path / "text").write_bytes(b"\xef\xbb\xbf" + TEXT.replace("\n", "\r\n").encode())
     arguments = flags(folder, tmp_path / "run", "--text", tmp_path / "text")
     env = os.environ | {"PYTHONPATH": os.path.dirname(finetune_lm.__file__)}
-    for name in ("compilation_cache_dir", "num_cpu_devices"):
-        env[f"JAX_{name.upper()}"] = str(getattr(jax.config, f"jax_{name}"))
+    env["JAX_NUM_CPU_DEVICES"] = str(jax.config.jax_num_cpu_devices)
     env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # As in this process.
     env["XLA_FLAGS"] += "".join(f" --{k}={x}".lower() for k, x in LOW_EFFORT_FLAGS.items())
-    killed = subprocess.run([sys.executable, "-c", KILLED_AT_STEP_7, *arguments], env=env)
+    (tmp_path / "killed.py").write_text(KILLED_AT_STEP_7)
+    killed = subprocess.run(kept_programs.python(tmp_path / "killed.py", *arguments), env=env)
     assert killed.returncode == -signal.SIGKILL
     assert "Resuming after step 5" in printed([*arguments, "--steps", "9"])
     assert "Resuming after step 9" in printed(arguments)
