@@ -25,7 +25,7 @@ from optax_lamb._state.convert import convert_state
 from optax_lamb._state.saved import check_saved_state
 from optax_lamb._trust import scale_by_trust_ratio
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "LayerwiseState",
     "LossScaleState",

@@ -27,6 +27,8 @@ def rescale_and_clip(
         grad = clip(rescale * grad, -max_abs, max_abs)
         grad = grad * min(1, max_norm / norm(all grads))
 
+    A traced factor or limit cannot be checked. If it is negative, it counts as 0.
+
     Args:
         rescale: A positive factor, such as one over the batch size.
         max_abs: The limit on each element's magnitude, or None.
@@ -39,8 +41,8 @@ def rescale_and_clip(
         >>> tx.update(grad, tx.init(grad))[0]
         Array([1.], dtype=float32)
     """
-    checks.rescale_and_limit(rescale, max_abs)
-    checks.limit("max_norm", max_norm)
+    rescale, max_abs = checks.rescale_and_limit(rescale, max_abs)
+    max_norm = checks.limit("max_norm", max_norm)
     if axis_name is not None and max_norm is None:
         raise ValueError("`axis_name` only affects `max_norm`. Set `max_norm` or leave it out.")
 

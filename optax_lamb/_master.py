@@ -1,5 +1,6 @@
 """The wrapper that gives any optimizer master weights, and can keep its moments in fewer bits."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -30,6 +31,7 @@ from optax_lamb._base.randomness import Key, NoiseSource, salt
 from optax_lamb._base.trees import Params, Tree, is_absent, name_of, refilled, with_paths
 from optax_lamb._base.xla_hints import in_row_major, not_before, salted
 from optax_lamb._format import MasterWeightsState
+from optax_lamb._state import optax_names
 from optax_lamb._state.entries import Entry, Role, describe_by_field, optax_name
 from optax_lamb._state.options import MasterOptions, Options, listening
 from optax_lamb._step.driver import MasterManager, required_params, step_leaves, updates_tree
@@ -67,7 +69,8 @@ def with_master_weights(
     Weights that are loaded, pruned or projected after `init` are kept: a residual that cannot
     belong to one is dropped. Put every transform that changes updates inside `inner`: one that is
     chained after the wrapper would never reach the master, and is refused. Leaves that are not
-    floating point, and leaves whose gradient is None, stay as they are.
+    floating point, leaves whose gradient is None, and weights that `inner` freezes stay as they
+    are.
 
     Args:
         inner: The optimizer. It sees the masters and widened gradients.
@@ -138,7 +141,7 @@ def with_master_weights(
         )
 
         steps = tree.gradients(steps, "inner optimizer's update")
-        stages = Stages(_GivenSteps(), masters.codec, seed)
+        stages = Stages(_GivenSteps(), dataclasses.replace(masters.codec, freezes=True), seed)
         results = step_leaves(stages, tree, steps, skip, residuals)
         state = masters.write(tree, state, results, inner_state)
         return updates_tree(tree, results, updates, masters.codec), state
@@ -259,7 +262,7 @@ class _NarrowMoments:
         old_entries = describe_by_field(old_state, params)
         old_arrays = {x.place: x.value for x in old_entries}
         # Muon computes the steps of tall matrices transposed.
-        transposed = {x.path for x in old_entries if optax_name(x.kind) == "MuonState"}
+        transposed = {x.path for x in old_entries if optax_name(x.kind) == optax_names.MUON}
         step_by_path = {
             path: in_row_major(x) if path in transposed else x
             for path, x in with_paths(steps)
@@ -329,7 +332,7 @@ def _could_be_a_moment(entry: Entry) -> bool:
     is_lone_scalar = not entry.path and not np.ndim(entry.value)
     # SM3's `mu` holds only a sum for each row and column, which is too little to save memory on.
     # Each step takes minima and maxima among them, and those would turn rounding noise into a bias.
-    is_sm3_sum = (optax_name(entry.kind), entry.field) == ("ScaleBySM3State", "mu")
+    is_sm3_sum = entry.optax_field == optax_names.SM3_SUMS
     is_learned = entry.role is Role.LEARNED and not is_sm3_sum
     return is_real and bool(entry.field) and is_learned and not is_lone_scalar
 
@@ -345,7 +348,7 @@ def _refuse_if_unfit(entry: Entry) -> None:
             f"The inner optimizer narrows {entry} itself, and so does `moment_dtype`. Leave out "
             "its option, such as `mu_dtype`."
         )
-    if optax_name(entry.kind) in ("ScaleByRStdDevState", "ScaleByRStdDevWithCountState"):
+    if optax_name(entry.kind) in optax_names.CENTRED_RMS:
         raise ValueError(
             f"`moment_dtype` cannot narrow {entry}: centred RMSProp takes the root of "
             "`nu - mu**2`, which rounding can make negative. Take it out of `moments`."

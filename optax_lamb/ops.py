@@ -56,7 +56,7 @@ def lamb_phase1(
         raise TypeError("`mu` and `nu` stall or underflow in 16 bits. Keep them in float32.")
     checks.positive_integer("step", step, "; the first update is step 1")
     checks.non_negative("weight_decay", weight_decay)
-    checks.rescale_and_limit(rescale, max_abs)
+    rescale, max_abs = checks.rescale_and_limit(rescale, max_abs)
     options = AdamOptions(b1, b2, eps, eps_root, bias_correction, grad_averaging)
     adam = options.at(jnp.subtract(step, 1))
     # This phase uses neither the learning rate nor the limits.
@@ -159,7 +159,7 @@ def momentum_sgd_update(
     w, g, old_trace = _widened(weight=weight, grad=grad, trace=trace)
     rule = momentum_rule(momentum, nesterov, lr_in_momentum, fp32_update)
     checks.non_negative("weight_decay", weight_decay)
-    checks.rescale_and_limit(rescale, max_abs)
+    rescale, max_abs = checks.rescale_and_limit(rescale, max_abs)
     if not fp32_update:
         require_fp16("`weight`", dtype_of(weight))
         require_fp16("`trace`", dtype_of(trace))

@@ -23,6 +23,8 @@ def merge_adapters(model: Llama, seed: int) -> Llama:
     @jax.jit
     def merged(key: jax.Array, index: int, kernels: jax.Array, a: jax.Array, b: jax.Array) -> Any:
         """One layer's kernel. The float32 product for all layers would not fit beside the model."""
+        # With the seed alone, a model's next fine-tuning would round the same weights down again.
+        key = jax.random.fold_in(key, b[index].view(jnp.uint8).sum(dtype=jnp.uint32))
         add = optax_lamb.with_master_weights(optax.identity(), storage="stochastic", key=key)
         product, kernel = (
             jnp.matmul(a[index], b[index], preferred_element_type=jnp.float32),

@@ -16,7 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from optax_lamb._analysis.programs import Program, TracedUpdate, called_programs, facts_of_results
+from optax_lamb._analysis.programs import (
+    Program,
+    TracedUpdate,
+    called_programs,
+    facts_of_results,
+    name_and_options,
+)
 from optax_lamb._base.arrays import is_traced
 from optax_lamb._base.trees import Path
 
@@ -40,8 +46,8 @@ ALTERED = Content.SHIFTED | Content.CHANGED
 _FROM_UPDATE = Content.UPDATE | ALTERED
 # The name that a master gives its update. It shows in a trace, and compiles to nothing.
 FROM_MASTER = "optax_lamb_update"
-# These operations leave each element where it is.
-_COPYING = {"broadcast_in_dim", "convert_element_type", "copy", "name", "reshape"}
+# These operations keep the elements in their order. `optax.flatten` splits one update into leaves.
+_COPYING = {"broadcast_in_dim", "convert_element_type", "copy", "name", "reshape", "split"}
 _COPYING |= {"device_put", "pvary", "reshard", "sharding_constraint", "stop_gradient"}
 # After these, a mask is still a mask, but an update may belong to another element.
 _MOVING = {"concatenate", "pad", "rev", "slice", "squeeze", "transpose"}
@@ -77,9 +83,14 @@ def of_updates(traced: TracedUpdate, of_grads: Content) -> dict[Path, Content]:
     return {slot.path: content for slot, content in results if slot.tree == "updates"}
 
 
+def is_masters_update(operation: JaxprEqn) -> bool:
+    name, options = name_and_options(operation)
+    return name == "name" and options["name"] == FROM_MASTER
+
+
 def _of_operation(operation: JaxprEqn, inputs: list[Content]) -> Content:
-    name, any_input = operation.primitive.name, _any_of(inputs)
-    if name == "name" and operation.params["name"] == FROM_MASTER:
+    name, any_input = name_and_options(operation)[0], _any_of(inputs)
+    if is_masters_update(operation):
         return Content.CHANGED if any_input & _FROM_UPDATE else Content.UPDATE
     if name in _COPYING or (name in _MOVING and not any_input & _FROM_UPDATE):
         return any_input

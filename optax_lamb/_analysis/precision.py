@@ -10,14 +10,12 @@ from optax_lamb._analysis import contents
 from optax_lamb._analysis.contents import Content
 from optax_lamb._analysis.programs import TracedUpdate, dependence
 from optax_lamb._analysis.refusals import wrap_the_chain
+from optax_lamb._analysis.sums import leaves_whose_decay_is_lost
 from optax_lamb._base.arrays import dtype_of, is_16bit, wide_dtype
 from optax_lamb._base.trees import Params, Path, Tree, name_of
-from optax_lamb._state.access import weights_16bit
+from optax_lamb._state import optax_names
 from optax_lamb._state.entries import Entry, Role, describe, optax_name
 from optax_lamb._state.options import Options, listening
-
-# These wrappers clear their 16-bit arrays every few steps, so no error builds up in them.
-_SHORT_LIVED = ("ApplyEvery", "MultiStepsState", "SAMState")
 
 
 def check_precision(tx: optax.GradientTransformation, params: Tree, **extra_args: object) -> None:
@@ -25,7 +23,8 @@ def check_precision(tx: optax.GradientTransformation, params: Tree, **extra_args
 
     It traces one step and runs nothing, so it judges leaves of any size, and every step of a
     schedule. The update of each 16-bit leaf must come unchanged from one of this library's masters,
-    or be zero. An average in the state must not have taken on the 16 bits of the parameters.
+    or be zero. Weight decay must not be added to a gradient in 16 bits, and an average or a sum in
+    the state must not have taken on the 16 bits of the parameters.
 
     Args:
         tx: The whole optimizer, with every wrapper.
@@ -62,13 +61,11 @@ def check_precision(tx: optax.GradientTransformation, params: Tree, **extra_args
         )
         raise
     require_masters(traced, contents.of_updates(traced, Content.UNRELATED), entries, options)
-    try:
-        weights_16bit(state, params)
-    except ValueError:
+    if lost := leaves_whose_decay_is_lost(traced):
         raise ValueError(
-            "A wrapper such as `optax.lookahead` or `optax.flatten` gives the optimizer other "
-            f"parameters than yours, so yours have no masters. {wrap_the_chain(options)}"
-        ) from None
+            f"Leaf '{name_of(min(lost))}' loses steps in 16 bits: its weight decay is added to its "
+            f"gradient before a master can keep it. {wrap_the_chain(options)}"
+        )
     wide = tree.unflatten({k: x.update(dtype=wide_dtype(x.dtype)) for k, x in shapes.items()})
     _check_state(traced, entries, describe(jax.eval_shape(tx.init, wide), wide), options)
 
@@ -88,7 +85,7 @@ def require_masters(
 ) -> None:
     """Raises unless the update of each 16-bit leaf comes unchanged from a master, or is zero."""
     # `sam` moves the weights away for a few steps, and adds the way back to the master's update.
-    perturbed = {x.path for x in state if (optax_name(x.kind), x.field) == ("SAMState", "cache")}
+    perturbed = {x.path for x in state if x.optax_field == optax_names.SAM_WAY_BACK}
     not_from_master = Content.UNRELATED | Content.WEIGHT | contents.ALTERED
 
     def keeps_steps(path: tuple[str, ...]) -> bool:
@@ -133,7 +130,8 @@ def _check_state(
                 f"No step reaches the state's {entry}, so that leaf loses steps. A wrapper must "
                 "return the new state of the optimizer inside it."
             )
-        is_exempt = entry.role is Role.RESIDUAL or optax_name(entry.kind) in _SHORT_LIVED
+        # `sam` only remembers the 16-bit parameters in order to return to them.
+        is_exempt = entry.role is Role.RESIDUAL or optax_name(entry.kind) == optax_names.SAM
         if is_exempt or not is_16bit(entry.value):
             continue
         if entry.place in chosen and entry.role is Role.COPY:

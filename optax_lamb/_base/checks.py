@@ -18,6 +18,7 @@ from optax_lamb._base.randomness import Key
 
 _Test = Callable[[float], bool | np.bool]
 _State = TypeVar("_State")
+_Limit = TypeVar("_Limit", bound=Scalar | None)
 
 
 def as_scalar(value: Any) -> Scalar:
@@ -56,10 +57,17 @@ def non_negative(name: str, value: object) -> None:
     hyperparameter(name, value, "finite and at least 0", lambda x: 0 <= x < np.inf)
 
 
-def limit(name: str, value: object) -> None:
+def limit(name: str, value: _Limit) -> _Limit:
+    """Returns the limit to use."""
     # Upstream systems disagree on whether a limit of 0 means "off", so it is refused.
     if value is not None:
         hyperparameter(name, value, "above 0, or None for no limit", lambda x: x > 0)
+    return _not_negative(value)
+
+
+def _not_negative(value: Any) -> Any:
+    """A traced value cannot be refused. A negative one would reverse a step, so it counts as 0."""
+    return jnp.where(value < 0, 0, value) if is_traced(value) else value
 
 
 def positive_integer(name: str, value: object, hint: str = "") -> None:
@@ -67,9 +75,9 @@ def positive_integer(name: str, value: object, hint: str = "") -> None:
     hyperparameter(name, value, wanted, lambda x: 1 <= x < 2**31 and x.is_integer())
 
 
-def rescale_and_limit(rescale: object, max_abs: object) -> None:
+def rescale_and_limit(rescale: Scalar, max_abs: Scalar | None) -> tuple[Scalar, Scalar | None]:
     hyperparameter("rescale", rescale, "finite and above 0", lambda x: 0 < x < np.inf)
-    limit("max_abs", max_abs)
+    return _not_negative(rescale), limit("max_abs", max_abs)
 
 
 def beta(name: str, value: object) -> None:
@@ -108,18 +116,19 @@ def rate_and_decay_at(
 
 
 def trust_limits(weight_norm_bounds: Bounds, ratio_bounds: Bounds) -> TrustLimits:
+    checked = []
     for name, pair in (("weight_norm_bounds", weight_norm_bounds), ("ratio_bounds", ratio_bounds)):
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise TypeError(f"`{name}` must be (lower, upper), None for no bound; got {pair!r}.")
         lower, upper = pair
         if lower is not None:
             non_negative(f"{name}[0]", lower)
-        limit(f"{name}[1]", upper)
+        checked.append((lower, limit(f"{name}[1]", upper)))
         if lower is None or upper is None or is_traced(lower) or is_traced(upper):
             continue
         if lower > upper:
             raise ValueError(f"`{name}` are crossed: {pair}. Give them as (lower, upper).")
-    return TrustLimits(weight_norm_bounds, ratio_bounds)
+    return TrustLimits(checked[0], checked[1])
 
 
 def choice(name: str, value: object, choices: Sequence[str], reason: str = "") -> str | None:

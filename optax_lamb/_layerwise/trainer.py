@@ -115,7 +115,7 @@ def layerwise(
         if not callable(function):
             raise TypeError(f"`{name}` must be a function; got a {type(function).__name__}.")
     checks.positive_integer("micro_batches", micro_batches)
-    checks.limit("max_norm", max_norm)
+    max_norm = checks.limit("max_norm", max_norm)
     checks.boolean("has_aux", has_aux)
     checks.boolean("offload", offload)
     if offload:

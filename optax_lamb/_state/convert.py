@@ -26,6 +26,7 @@ from optax_lamb._base.arrays import (
 from optax_lamb._base.formulas import Scalar
 from optax_lamb._base.trees import Params, Path, Tree, is_variable, name_of, refilled, with_paths
 from optax_lamb._format import LossScaleState, MasterWeightsState, MomentumSgdState, TrustRatioState
+from optax_lamb._state import optax_names
 from optax_lamb._state.access import (
     StoredWeight,
     logged_ratios,
@@ -400,7 +401,7 @@ def _is_sgd(state: Tree) -> bool:
 def _warn_if_overruled(setting: Entry, kept: Array, wanted: Array, entries: list[Entry]) -> None:
     """A setting in the old state goes on, and hides the value that the new optimizer was given."""
     # `optax.inject_hyperparams` works out a scheduled setting anew on each step.
-    schedule = (*setting.substate, "hyperparams_states", *setting.path)
+    schedule = (*setting.substate, optax_names.INJECTED_SCHEDULES[1], *setting.path)
     is_scheduled = any(other.place[: len(schedule)] == schedule for other in entries)
     if is_scheduled or is_traced(kept) or np.array_equal(kept, wanted):
         return

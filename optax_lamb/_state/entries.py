@@ -18,6 +18,7 @@ import optax
 from optax_lamb._base.arrays import dtype_of, is_array
 from optax_lamb._base.trees import Path, Tree, is_absent, is_variable, name_of, unboxed, with_paths
 from optax_lamb._format import LayerwiseState, LossScaleState, MasterWeightsState, TrustRatioState
+from optax_lamb._state import optax_names
 from optax_lamb._storage.buffers import BufferCodec
 from optax_lamb._storage.masters import MasterCodec
 from optax_lamb._storage.registry import MOMENTS, buffer_codec_of, buffer_fields, master_codec_of
@@ -34,31 +35,13 @@ class Role(enum.Enum):
 
 
 INJECTED = (optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState)
-# The fields in which a wrapper keeps another optimizer's state.
-INNER_FIELDS = {"inner_state", "inner_opt_state", "base_optimizer_state", "fast_state", "opt_state"}
-INNER_FIELDS |= set(LayerwiseState._fields)
-
-# Optax's classes and fields go by name, since some are private, and older releases lack others.
+INNER_FIELDS = optax_names.INNER_FIELDS | set(LayerwiseState._fields)
 _OPTAX_FIELDS = {
-    **dict.fromkeys(["count", "t"], Role.COUNT),
-    **dict.fromkeys(["z", "x0", "params0", "init_params", "init_particles"], Role.COPY),
-    **dict.fromkeys(["skip_state", "found_nan", "measurement"], Role.LOG),
-    **dict.fromkeys(["hyperparams", "b1", "ns_coeffs", "ema_decay"], Role.SETTING),
+    **dict.fromkeys(optax_names.COUNT_FIELDS, Role.COUNT),
+    **dict.fromkeys(optax_names.COPY_FIELDS, Role.COPY),
+    **dict.fromkeys(optax_names.LOG_FIELDS, Role.LOG),
+    **dict.fromkeys(optax_names.SETTING_FIELDS, Role.SETTING),
 }
-# These wrappers can join a run at any step. A `count` of theirs is their own age or phase.
-_OPTAX_LATECOMERS = {
-    "ApplyEvery",
-    "EmaState",
-    "MechanicState",
-    "MonitorState",
-    "MultiStepsState",
-    "ReduceLROnPlateauState",
-    "SAMState",
-    "ScaleByBacktrackingLinesearchState",
-    "ScaleByZoomLinesearchState",
-    "ScheduleFreeState",
-}
-_OPTAX_SCHEDULES = {"ScaleByScheduleState", "WeightDecaySchedule", "WrappedScheduleState"}
 
 
 def role_of(kind: type | None, field: str) -> Role:
@@ -75,11 +58,11 @@ def role_of(kind: type | None, field: str) -> Role:
 
 def can_join_late(kind: type | None) -> bool:
     """Whether a sub-state of this class is right to start from `init` in the middle of a run."""
-    return kind is LossScaleState or optax_name(kind) in _OPTAX_LATECOMERS
+    return kind is LossScaleState or optax_name(kind) in optax_names.LATECOMERS
 
 
 def is_schedule(kind: type | None) -> bool:
-    return optax_name(kind) in _OPTAX_SCHEDULES
+    return optax_name(kind) in optax_names.SCHEDULES
 
 
 def is_optax(kind: type | None) -> bool:
@@ -115,6 +98,11 @@ class Entry(NamedTuple):
     def place(self) -> Path:
         """Its full path within the state."""
         return (*self.substate, self.field, *self.path) if self.field else self.substate
+
+    @property
+    def optax_field(self) -> tuple[str | None, str]:
+        """Its class and field, as `optax_names` spells them."""
+        return optax_name(self.kind), self.field
 
     @property
     def holds_both_moments(self) -> bool:

@@ -8,12 +8,12 @@ import collections
 from collections.abc import Hashable
 
 import numpy as np
-import optax
 from jax import Array
 
 from optax_lamb._base.arrays import dtype_or_none, is_complex, is_traced, is_trainable
 from optax_lamb._base.trees import Path
 from optax_lamb._format import MomentumSgdState, TrustRatioState
+from optax_lamb._state import optax_names
 from optax_lamb._state.entries import Entry, Role, can_join_late, is_optax
 
 WRONG_TX = (
@@ -136,7 +136,7 @@ def _best_counts_of_run(old: list[Entry], groups: Path) -> list[int]:
     for i, entry in enumerate(old):
         if entry.role is Role.COUNT:  # In a class that we do not know, it may count something else.
             doubt = 0 if is_optax(entry.kind) or entry.kind is MomentumSgdState else 1
-        elif (entry.kind, entry.field) == (optax.MultiStepsState, "gradient_step"):
+        elif entry.optax_field == optax_names.ACCUMULATED_STEPS:
             doubt = 2
         elif entry.role is Role.SEED:  # Outside an accumulator, it counts the micro-steps.
             doubt = 3

@@ -69,6 +69,9 @@ class MasterCodec:
 
     update_dtype: np.dtype | None = None  # None is the parameter's own.
     dithers: bool = False
+    # True keeps every bit of a parameter whose step is zero, even if its master would round to
+    # another value, as a loaded one may. A CPU must then store the steps.
+    freezes: bool = False
 
     option: ClassVar[str | None] = None  # The value of `master_weights` that asks for it.
     residual_dtype: ClassVar[np.dtype | None] = None
@@ -113,6 +116,8 @@ class MasterCodec:
         master = self.round_master(master + old_if_skipped(skip, NO_STEP, step), dtype, seed)
         wide, step = (sharded_like(x, master) for x in (widen_exactly(param), step))
         update = self.update_for(Move(wide, step, master, dtype, update_dtype, seed))
+        if self.freezes:
+            update = pass_gradient(jnp.where(step == 0, NO_STEP, update), update)
         update = old_if_skipped(skip, NO_STEP, update).astype(update_dtype)
         update = sharded_like(update, param)
         if residual is None:

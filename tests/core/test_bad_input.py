@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import optax
 import pytest
@@ -169,3 +170,23 @@ def test_options_must_fit_the_parameters(options, message):
 def test_other_mistakes(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+NEGATIVE = {
+    "max_norm": lambda x: ol.rescale_and_clip(max_norm=x),
+    "max_abs": lambda x: ol.rescale_and_clip(max_abs=x),
+    "rescale": ol.rescale_and_clip,
+    "ratio_bounds": lambda x: ol.scale_by_trust_ratio(ratio_bounds=(None, x)),
+    "weight_norm_bounds": lambda x: ol.scale_by_trust_ratio(weight_norm_bounds=(None, x)),
+}
+
+
+@pytest.mark.parametrize("name", NEGATIVE)
+def test_a_traced_limit_below_zero_counts_as_zero_and_reverses_nothing(name):
+    @jax.jit
+    def updates(limit):
+        tx, grads = NEGATIVE[name](limit), jnp.array([3.0, 4.0])
+        return tx.update(grads, tx.init(grads), grads)[0]
+
+    assert (updates(-1.0) == updates(0.0)).all() and (updates(-1.0) >= 0).all()
+    assert (updates(1.0) > 0).all()

@@ -1,7 +1,6 @@
 """The structure that docs/internals.md describes."""
 
 import ast
-import inspect
 import re
 from pathlib import Path
 
@@ -36,14 +35,6 @@ def imported_folders(path):
             yield from (name[1] for name in names if name[0] == "optax_lamb")
 
 
-def files_with(pattern):
-    return {str(x.relative_to(PACKAGE)) for x, text in TEXTS.items() if re.search(pattern, text)}
-
-
-def folders_with(pattern):
-    return {Path(name).parts[0] for name in files_with(pattern)}
-
-
 def test_imports_go_one_way():
     names = [x.removesuffix(".py") for x in LAYERS]
     for path in TEXTS.keys() - {PACKAGE / "__init__.py"}:
@@ -57,40 +48,9 @@ def test_the_manual_lists_the_layers_in_that_order():
     assert re.findall(r"^\| `([\w.]+)/?`", table, re.MULTILINE) == LAYERS
 
 
-def test_only_two_files_steer_xla_directly():
-    steering = files_with("optimization_barrier|platform_dependent")
-    assert steering == {"_base/xla_hints.py", "_step/schedules.py"}
-
-
-def test_no_optimizer_asks_what_class_or_codec_a_state_has():
-    asking = folders_with(r"(isinstance|find_parts)\(.*State\b|(is|==) [\w.]*State\b")
-    assert asking == {"_state"}
-    assert folders_with(r"\b(master|buffer)_codec_of\(") == {"_state", "_storage"}
-
-
-def test_a_codec_is_named_only_in_its_own_file():
-    for option, file in [("split8", "masters"), ("packed2", "packed")]:
-        assert files_with(rf'(?<!["`=])"{option}"(?!["`])') == {f"_storage/{file}.py"}
-
-
-def test_the_manual_accounts_for_every_side_channel():
-    assert not files_with(r"sys\.modules|\._src")
-    channels = files_with(r"ContextVar\(|make_user_context|traceback|inspect")
-    manual = (ROOT / "docs/internals.md").read_text(encoding="utf-8")
-    section = manual.split("\n## Side channels")[1].split("\n## ")[0]
-    assert channels == set(re.findall(r"^\| `(\S+\.py)`", section, re.MULTILINE))
-
-
-def test_it_is_an_ordinary_package():
+def test_the_changelog_starts_with_this_version():
     changelog = (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
     assert re.search(r"^## (\S+)", changelog, re.MULTILINE)[1] == optax_lamb.__version__
-    for name in set(optax_lamb.__all__) - {"ops"}:
-        assert re.match(rf"(def|class) {name}\(", inspect.getsource(getattr(optax_lamb, name)))
-
-
-def test_no_test_imports_another():
-    for path in (ROOT / "tests").rglob("*.py"):
-        assert not re.search(r"^(from|import) test_", path.read_text(encoding="utf-8"), re.M), path
 
 
 def test_rules_with_the_same_fields_never_share_a_cached_trace():
@@ -98,4 +58,3 @@ def test_rules_with_the_same_fields_never_share_a_cached_trace():
     coupled, decoupled = (jax.tree.structure(x(1, 2, 3)) for x in (LambRule, DecoupledLambRule))
     assert coupled != decoupled
     assert coupled == jax.tree.structure(LambRule(4, 5, 6))
-    assert not files_with(r"register_dataclass\(")

@@ -89,3 +89,21 @@ def test_a_leaf_that_is_frozen_outermost_keeps_the_value_that_it_is_loaded_with(
     params = optax.tree.cast(weights, BF16)
     params, state = ol.set_master_params(tx.init(params), params, weights)
     assert_same_bits(run(tx, params, [params], state)[0]["base"], params["base"])
+
+
+@pytest.mark.parametrize("dither", [True, False])
+@pytest.mark.parametrize("storage", ["float32", "split", "split8", "stochastic"])
+def test_so_do_leaves_and_elements_that_are_frozen_inside_the_wrapper(storage, dither):
+    weights, is_trained = random_tree(0, shapes=dict.fromkeys(FROZEN, (64, 64))), jnp.eye(64) > 0
+    weights["base"] = weights["base"].at[0].set(-0.0)
+    by_element = optax.stateless_with_tree_map(lambda x, _: x * is_trained)
+    inner = optax.chain(frozen(optax.adamw(0.1)), by_element)
+    tx = ol.with_master_weights(inner, storage=storage, dither=dither)
+    params = optax.tree.cast(weights, BF16)
+    params, state = ol.set_master_params(tx.init(params), params, weights)
+    after = run(tx, params, [params] * 2, state)
+    assert_same_bits(
+        (after[0]["base"], masters(after)["base"]),
+        (params["base"], masters((params, state))["base"]),
+    )
+    assert ((after[0]["adapter"] != params["adapter"]) == is_trained).all()

@@ -226,11 +226,36 @@ def test_in_an_eager_run_a_logger_is_traced_once():
 @pytest.mark.parametrize(
     "read", [float, np.asarray, "{:.2f}".format, lambda x: x.block_until_ready()]
 )
-def test_a_follower_that_cannot_be_traced_runs(read):
+def test_a_follower_that_cannot_be_traced_runs_and_is_tried_only_once(read):
     seen = []
     tx = optax.chain(OURS, each_leaf(lambda x: seen.append(read(x.astype(F32)[0])) or x))
-    tx.update(PARAMS, tx.init(PARAMS), PARAMS)
-    assert len(seen) == len(PARAMS)
+    run(tx, PARAMS, [PARAMS] * 3, compiler=lambda step: step)
+    assert len(seen) == (1 + 3) * len(PARAMS)
+
+
+@pytest.mark.parametrize("around", ["nothing", "apply_if_finite"])
+@pytest.mark.parametrize(
+    "factor",
+    [lambda norm: 0.1, lambda norm: 1.0, lambda norm: min(1, 1e-3 / (norm + 1e-9))],
+    ids=["a tenth", "starting at 1", "a clip"],
+)
+def test_such_a_follower_is_refused_if_it_computes_on_the_updates(factor, around):
+    follower = each_leaf(lambda x: x * factor(float(jnp.linalg.norm(x.astype(F32)))))
+    tx = optax.chain(AROUND[around](OURS), follower)
+    with pytest.raises(ValueError, match=LOSES):
+        tx.update(PARAMS, tx.init(PARAMS), PARAMS)
+    wrapped = ol.with_master_weights(tx)
+    assert masters(run(wrapped, PARAMS, [PARAMS], compiler=lambda step: step))["half"][0] < 1
+
+
+@pytest.mark.parametrize("variable", ["state", "new_state", "params", "extra_args"])
+def test_an_optax_that_renames_a_variable_of_chain_gets_a_warning(variable):
+    tx = optax.chain(OURS, HALVE)
+    code = tx.update.__code__
+    renamed = tuple("renamed" if x == variable else x for x in code.co_varnames)
+    tx.update.__code__ = code.replace(co_varnames=renamed)
+    with pytest.warns(UserWarning, match="`optax.chain` cannot be checked.*check_precision"):
+        tx.update(PARAMS, tx.init(PARAMS), PARAMS)
 
 
 def test_the_compiled_step_is_that_without_the_check():

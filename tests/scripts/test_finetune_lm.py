@@ -249,6 +249,14 @@ def test_merging_keeps_a_product_that_rounding_to_nearest_would_drop(folder):
     merged = merge_adapters(model, 0).layers.up_proj.kernel[...]
     assert np.float64(merged).mean() - 1 == pytest.approx(2**-9, rel=0.1)
 
+    # A later run's adapter must round other weights up, though it has the same seed.
+    model = finetune_lm.load_model(args, source, jnp.bfloat16, mesh())
+    up = model.layers.up_proj
+    for variable, value in ((up.kernel, 1), (up.lora.lora_a, 2), (up.lora.lora_b, 2**-10)):
+        variable.set_value(jnp.full_like(variable[...], value))
+    later = merge_adapters(model, 0).layers.up_proj.kernel[...]
+    assert np.mean((later > 1) & (merged > 1)) == pytest.approx(1 / 16, rel=0.3)
+
 
 @pytest.mark.parametrize(
     ("is_finer", "options"), [(True, ()), (True, ("--layerwise",)), (False, ())]

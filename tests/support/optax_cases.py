@@ -28,7 +28,6 @@ LOSING = {
 # These have no masters that `master_params` could read, or keep sums in 16 bits.
 TO_WRAP = {
     "lookahead": optax.lookahead(LAMB, sync_period=5, slow_step_size=0.5),
-    "flatten": optax.flatten(LAMB),
     "apply_every": after(optax.apply_every(4)),
 }
 EITHER_WAY = {
