@@ -1,7 +1,7 @@
 """Trains a bf16 Flax NNX transformer with `layerwise`, which keeps no tree of gradients.
 
-The model predicts the next character in lines of Python's documentation. It has stacked layers,
-dropout and padded sequences. To use your own model, copy this file and change `make_trainer`.
+The model predicts the next character in lines of Python's documentation. It has dropout and
+padded sequences. To use your own model, copy this file and change `Transformer` and `score`.
 """
 
 import argparse
@@ -36,53 +36,41 @@ class Block(nnx.Module):
         )
 
 
-class Ends(nnx.Module):
-    """All that is not a layer: the embeddings, and the head."""
-
+class Transformer(nnx.Module):
     def __init__(self, rngs: nnx.Rngs) -> None:
         self.characters = nnx.Embed(CHARACTERS, WIDTH, rngs=rngs, **BF16)
         self.positions = nnx.Embed(LENGTH, WIDTH, rngs=rngs, **BF16)
+        self.blocks = nnx.List([Block(rngs) for _ in range(LAYERS)])
         self.norm = nnx.RMSNorm(WIDTH, rngs=rngs, **BF16)
 
-    def embed(self, lines: jax.Array) -> jax.Array:
-        return self.characters(lines[:, :-1]) + self.positions(jnp.arange(LENGTH))
-
-    def score(self, x: jax.Array, lines: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The summed loss, the number of right guesses, and the number of real characters."""
-        logits, labels = self.characters.attend(self.norm(x)), lines[:, 1:]
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-        is_real, is_right = labels != PADDING, logits.argmax(-1) == labels
-        return losses.sum(where=is_real), (is_right & is_real).sum(), is_real.sum()
+    def __call__(self, characters: jax.Array) -> jax.Array:
+        x = self.characters(characters) + self.positions(jnp.arange(LENGTH))
+        for block in self.blocks:
+            x = block(x)
+        return self.characters.attend(self.norm(x))
 
 
-def make_trainer(ends: Ends, blocks: Block, steps: int) -> tuple[Any, Any]:
-    """Turns the model into the three functions. Returns the trainer and its parameters."""
-    # The layers' state includes dropout's keys, which `layerwise` renews at each step.
-    (ends_graph, shared), (block_graph, layers) = nnx.split(ends), nnx.split(blocks)
-
-    def first(shared: nnx.State, lines: jax.Array) -> jax.Array:
-        return nnx.merge(ends_graph, shared).embed(lines)
-
-    def layer(weights: nnx.State, x: jax.Array, lines: jax.Array) -> tuple[jax.Array, None]:
-        return nnx.merge(block_graph, weights)(x), None  # A layer has no aux to report.
-
-    def last(shared: nnx.State, x: jax.Array, lines: jax.Array) -> tuple[Any, Any]:
-        total, right, real = nnx.merge(ends_graph, shared).score(x, lines)
-        # With a total and its weight, each real character counts the same in any micro-batch.
-        return (total, real), {"right": right, "real": real}
-
-    learning_rate = optax.cosine_decay_schedule(5e-3, steps)
-    tx = optax_lamb.adamw(learning_rate, master_weights="split8", moment_dtype="packed2")
-    trainer = optax_lamb.layerwise(tx, first, layer, last, micro_batches=2, has_aux=True)
-    return trainer, (shared, layers)
+def score(model: Transformer, lines: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The mean loss of the real characters, and the number of right guesses."""
+    logits, labels = model(lines[:, :-1]), lines[:, 1:]
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+    is_real = labels != PADDING
+    return losses.mean(where=is_real), (logits.argmax(-1) == labels).sum(where=is_real)
 
 
-@nnx.jit
-def evaluate(ends: Ends, blocks: Block, lines: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The loss and the accuracy, by the model's own forward pass."""
-    through_layers = nnx.scan(lambda x, block: block(x), out_axes=nnx.Carry)
-    total, right, real = ends.score(through_layers(ends.embed(lines), blocks), lines)
-    return total / real, right / real
+def real_characters(lines: Any) -> Any:
+    return (lines[:, 1:] != PADDING).sum()
+
+
+def make_trainer(model: Transformer, steps: int) -> Any:
+    graph, learning_rate = nnx.graphdef(model), optax.cosine_decay_schedule(5e-3, steps)
+    return optax_lamb.layerwise(
+        optax_lamb.adamw(learning_rate, master_weights="split8", moment_dtype="packed2"),
+        lambda params, lines: score(nnx.merge(graph, params), lines),
+        has_aux=True,
+        micro_batches=2,
+        weight_fn=real_characters,  # Each character then counts the same in any micro-batch.
+    )
 
 
 def padded_lines() -> np.ndarray:
@@ -100,20 +88,21 @@ def main(argv: list[str] | None = None) -> None:
     rng = np.random.default_rng(0)
     held_out, lines = np.split(rng.permutation(padded_lines()), [256])
 
-    ends = Ends(nnx.Rngs(0))
-    blocks = nnx.vmap(lambda key: Block(nnx.Rngs(key)))(jax.random.split(jax.random.key(1), LAYERS))
-    trainer, params = make_trainer(ends, blocks, steps)
-    state, step = trainer.init(params), jax.jit(trainer.step, donate_argnums=(0, 1))
+    model = Transformer(nnx.Rngs(0))
+    # The state includes dropout's keys, which `layerwise` renews at each step.
+    trainer, params = make_trainer(model, steps), nnx.state(model)
+    print(trainer.describe(params, lines[:BATCH]))
+    state, step = trainer.init(params, lines[:BATCH]), jax.jit(trainer.step, donate_argnums=(0, 1))
     for done in range(1, steps + 1):
-        params, state, report = step(params, state, rng.choice(lines, BATCH))
+        params, state, report = step(params, state, batch := rng.choice(lines, BATCH))
         if done == 1 or done % 50 == 0:
-            accuracy = report.last_aux["right"].sum() / report.last_aux["real"].sum()
+            accuracy = report.aux.sum() / real_characters(batch)
             print(f"step {done}: loss {report.loss:.3f}, accuracy {accuracy:.1%}")
 
-    nnx.update(ends, params[0])
-    nnx.update(blocks, params[1])
-    blocks.eval()  # Turns dropout off.
-    loss, accuracy = evaluate(ends, blocks, jnp.asarray(held_out))
+    nnx.update(model, params)
+    model.eval()  # Turns dropout off.
+    loss, right = nnx.jit(score)(model, jnp.asarray(held_out))
+    accuracy = right / real_characters(held_out)
     print(f"held out: loss {loss:.3f}, accuracy {accuracy:.1%}")
 
 

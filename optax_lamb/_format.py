@@ -101,16 +101,20 @@ class LossScaleState(NamedTuple):
 
 
 class LayerwiseState(NamedTuple):
-    """The state of `layerwise`: two states of its optimizer, for the shared leaves and the layers.
+    """The state of `layerwise`: two states of its optimizer, for the stacked leaves and the others.
+
+    A leaf is stacked if the loss scans over it.
 
     Attributes:
-        shared_state: For the shared leaves, with an `optax.MaskedNode` for each of the others.
+        shared_state: For the other leaves, with an `optax.MaskedNode` for each stacked one.
         layers_state: The other way round. Its arrays are stacked like the layers, but a scalar that
             belongs to no leaf, such as a count, is kept once.
 
     Examples:
-        >>> trainer = optax_lamb.layerwise(optax_lamb.adamw(1e-3), *[lambda *_: 0.0] * 3)
-        >>> state = trainer.init((jnp.ones(4), jnp.ones((12, 4))))
+        >>> def loss_fn(params, batch):
+        ...     return jax.lax.scan(lambda x, w: (x * w, None), params[0], params[1])[0].sum()
+        >>> trainer = optax_lamb.layerwise(optax_lamb.adamw(1e-3), loss_fn)
+        >>> state = trainer.init((jnp.ones(4), jnp.ones((12, 4))), None)
         >>> optax.tree.get(state.layers_state, "mu")[1].shape
         (12, 4)
     """

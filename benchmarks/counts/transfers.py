@@ -120,20 +120,22 @@ def seconds(events: list[Event], bandwidth: float, flop_rate: float) -> tuple[fl
     return now - waited, waited
 
 
-def least_bytes(config: Any, flags: str, length: int) -> tuple[int, int]:
-    """What has to go to the device and to the host, if no layer stays on the device between passes.
+def least_bytes(weights: int, state: int, inputs: int, is_clipped: bool) -> tuple[int, int]:
+    """What has to go to the device and to the host, from the bytes that are kept on the host.
 
-    The state goes both ways once. The weights and the layers' inputs are read in every pass that
-    needs them, and written once.
+    No layer stays on the device between passes. The state goes both ways once. The weights and the
+    layers' inputs are read in every pass that needs them, and written once.
     """
+    backward_passes = 2 if is_clipped else 1
+    return state + weights + backward_passes * (weights + inputs), state + weights + inputs
+
+
+def least_for_the_example(config: Any, flags: str, length: int) -> tuple[int, int]:
     stepper, sequences = lm_peak.plan(config, flags)
     ((_, layers), state), _ = stepper.shapes
     weights = fitting.size_of(layers) if stepper.offload == "all" else 0
     inputs = 2 * sequences * length * config.hidden_size * config.num_hidden_layers  # In bf16.
-    state_size = fitting.size_of(state.layers_state)
-    backward_passes = 2 if stepper.max_norm else 1
-    to_device = state_size + weights + backward_passes * (weights + inputs)
-    return to_device, state_size + weights + inputs
+    return least_bytes(weights, fitting.size_of(state.layers_state), inputs, bool(stepper.max_norm))
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -151,7 +153,8 @@ def main(argv: list[str] | None = None) -> None:
         step = lm_peak.MODELS[model], flags, args.length
         events = list(Program(lm_peak.step_on_an_h100(*step).as_text() or "").events())
         moved = [bytes_moved(events, to_host) for to_host in (False, True)]
-        excess = [100 * (x / least - 1) for x, least in zip(moved, least_bytes(*step), strict=True)]
+        least = least_for_the_example(*step)
+        excess = [100 * (x / y - 1) for x, y in zip(moved, least, strict=True)]
         working, waiting = seconds(events, args.bandwidth * 1e9, args.tflops * 1e12)
         return {
             "model": model,

@@ -75,7 +75,7 @@ def _attended(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     return by_place.swapaxes(0, 1)
 
 
-def through_layer(layer: "Layer", x: jax.Array) -> jax.Array:
+def _through_layer(layer: "Layer", x: jax.Array) -> jax.Array:
     """Computes in the dtype of `x`."""
     cast: Any = optax.tree.cast(layer, x.dtype)
     return cast(x)
@@ -151,7 +151,7 @@ class Llama(nnx.Module):
 
     def through_layers(self, x: jax.Array) -> jax.Array:
         """The backward pass keeps only each layer's input, and computes the rest again."""
-        again = jax.checkpoint(through_layer, prevent_cse=False)
+        again = jax.checkpoint(_through_layer, prevent_cse=False)
         memory = jax.typeof(self.layers.q_proj.kernel.get_value()).memory_space
 
         def take_turn(x: jax.Array, layer: Layer) -> tuple[jax.Array, None]:

@@ -14,7 +14,7 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
 import optax_lamb
-from support import common, llama
+from support import common
 from support.common import AnyMesh
 from support.llama import Llama
 from support.lm_text import Batch
@@ -144,7 +144,8 @@ class Layerwise(Stepper):
 
     def init(self, model: Llama) -> tuple[Any, Any]:
         params = _shared_and_layers(nnx.state(model))
-        return (params, self._trainer().init(params)), ()
+        tokens = jnp.zeros((self.micro_batches, 1), jnp.int32)  # Any batch shows it the layers.
+        return (params, self._trainer().init(params, Batch(tokens, tokens, 1.0 * tokens))), ()
 
     def step(self, changing: Any, frozen: Any, batch: Batch) -> tuple[Any, tuple[jax.Array, ...]]:
         params, state, report = self._trainer().step(*changing, batch)
@@ -174,26 +175,17 @@ class Layerwise(Stepper):
         return (params, state), ()
 
     def _trainer(self) -> Any:
-        without_layers = nnx.clone(self.abstract)
-        del without_layers.layers
-        ends, one_layer = nnx.graphdef(without_layers), nnx.graphdef(self.abstract.layers)
-
-        def first(shared: nnx.State, batch: Batch) -> jax.Array:
-            return nnx.merge(ends, shared).embed(batch.tokens)
-
-        def layer(weights: nnx.State, x: jax.Array, batch: Batch) -> jax.Array:
-            return llama.through_layer(nnx.merge(one_layer, weights), x)
-
-        def last(shared: nnx.State, x: jax.Array, batch: Batch) -> jax.Array:
-            return nnx.merge(ends, shared).loss(x, batch.labels, batch.weights)
-
-        options: Any = {"micro_batches": self.micro_batches, "max_norm": self.max_norm}
         return optax_lamb.layerwise(
-            self.tx, first, layer, last, **options, offload=bool(self.offload)
+            self.tx,
+            lambda params, batch: loss_of(self.model((params, None), ()), batch),
+            micro_batches=self.micro_batches,
+            max_norm=self.max_norm,
+            offload=bool(self.offload),
         )
 
 
 def _shared_and_layers(params: nnx.State) -> tuple[nnx.State, nnx.State]:
+    """The parameters as the checkpoints of a run keep them."""
     return nnx.State({k: x for k, x in params.items() if k != "layers"}), params["layers"]
 
 

@@ -13,38 +13,52 @@ from optax_lamb._analysis import contents
 from optax_lamb._analysis.precision import require_masters, state_and_options
 from optax_lamb._analysis.programs import RANDOM_DRAW, Slot, TracedUpdate, dependence
 from optax_lamb._base.arrays import is_key
-from optax_lamb._base.trees import Path, Tree, name_of, with_paths
+from optax_lamb._base.trees import Params, Path, Tree, name_of
+from optax_lamb._format import TrustRatioState
 from optax_lamb._state.entries import Entry, describe, describe_by_field
-
-_LAYERS = "1"  # The first key in the path of each leaf of the layers, in `(shared, layers)`.
 
 
 class Leaves(NamedTuple):
-    """The paths of three sets of leaves."""
+    """Three sets of floating-point leaves, by their indices in the parameters."""
 
-    needed: set[Path]  # For any other leaf, a gradient of zeros is proved to give the same result.
-    trained: set[Path]  # Their gradients can change their weights, and so count in the norm.
-    moving: set[Path]  # The update of any other leaf is proved to be zero.
+    needed: set[int]  # For any other leaf, a gradient of zeros is proved to give the same result.
+    trained: set[int]  # Their gradients can change their weights, and so count in the norm.
+    moving: set[int]  # The update of any other leaf is proved to be zero.
 
 
 def check_optimizer(
-    tx: optax.GradientTransformationExtraArgs, shapes: Tree, extra_args: Mapping[str, object]
+    tx: optax.GradientTransformationExtraArgs,
+    shapes: Tree,
+    stacked: Tree,
+    common_places: Container[Path],
+    extra_args: Mapping[str, object],
 ) -> Leaves:
-    """Raises unless `tx` can step the layers in turn. `shapes` has only one layer."""
+    """Raises unless `tx` can step the leaves, and the layers of the `stacked` ones, in turn.
+
+    `shapes` has one layer of each stack, and `stacked` is the same with all other leaves masked.
+    The arrays of the state at the `common_places` belong to no leaf.
+    """
     state, options = state_and_options(tx, shapes)
     traced = TracedUpdate(tx.update, shapes, state, shapes, extra_args)
     flow = _Flow(traced)
     flow.refuse_combined_leaves()
-    for copies in _traces_with_copies(tx, shapes, extra_args):
+    for copies in _traces_with_copies(tx, stacked, extra_args):
         _Flow(copies).refuse_combined_leaves()
 
-    paths = dict(with_paths(shapes))
-    once = {id(x.value) for x in describe_by_field(state, shapes) if is_kept_once(x, paths)}
-    flow.refuse_what_layers_would_share([x for x in traced.inputs if id(x.value) in once])
+    tree, entries = Params(shapes, allow_quantized=True), describe_by_field(state, shapes)
+    paths, of_stacks = set(tree.paths.values()), set(Params(stacked, True).paths.values())
+    common = [x for x in entries if x.place in common_places and x.kind is not TrustRatioState]
+    once = [x for x in entries if is_kept_once(x, paths)]
+    flow.refuse_shared_arrays(flow.slots_of(common), paths)
+    flow.refuse_shared_arrays(flow.slots_of(once), of_stacks)
+    flow.refuse_repeated_noise(flow.slots_of(once))
     updates = contents.of_updates(traced, of_grads=contents.Content.UNRELATED)
     require_masters(traced, updates, describe(state, shapes), options)
+
     moving = {path for path, content in updates.items() if content is not contents.Content.ZERO}
-    return Leaves(*flow.needed_and_trained(), moving)
+    floats = {path: i for i, (name, path) in enumerate(tree.paths.items()) if name in tree.floats}
+    found = (*flow.needed_and_trained(), moving)
+    return Leaves(*({floats[path] for path in x if path in floats} for x in found))
 
 
 def is_kept_once(entry: Entry, param_paths: Container[Path]) -> bool:
@@ -61,7 +75,9 @@ def _traces_with_copies(
     The first tree keeps the start of each path, and the second its end, so that labels of either
     kind put a copy in the group of its leaf.
     """
-    for tree in (jax.tree.map(lambda x: [x, x], shapes), (*shapes, shapes[1])):
+    if not jax.tree.leaves(shapes):
+        return
+    for tree in (jax.tree.map(lambda x: [x, x], shapes), (shapes, shapes)):
         traced = None
         # These are raised by an optimizer that expects exactly the user's structure.
         wrong_structure = contextlib.suppress(AttributeError, LookupError, TypeError, ValueError)
@@ -93,21 +109,27 @@ class _Flow:
                 if slot.tree in ("grads", "params") and slot.path != path:
                     _refuse_combined(path)
 
-    def refuse_what_layers_would_share(self, kept_once: list[Slot]) -> None:
-        """`kept_once` are the arrays of the state that serve all layers."""
-        for scalar in kept_once:
-            for slot in self._reaching("state", scalar.path)[0]:
-                if slot.tree in ("grads", "params") and slot.path[0] == _LAYERS:
+    def slots_of(self, entries: list[Entry]) -> list[Slot]:
+        ids = {id(x.value) for x in entries}
+        return [x for x in self._inputs if x.tree == "state" and id(x.value) in ids]
+
+    def refuse_shared_arrays(self, arrays: list[Slot], leaves: Container[Path]) -> None:
+        """These `arrays` of the state serve all those `leaves`, and so must depend on none."""
+        for array in arrays:
+            for slot in self._reaching("state", array.path)[0]:
+                if slot.tree in ("grads", "params") and slot.path in leaves:
                     _refuse_combined(slot.path)
-        # Each layer gets keys of its own in place of these.
+
+    def refuse_repeated_noise(self, kept_once: list[Slot]) -> None:
+        """Each layer gets keys of its own in place of those that the state keeps once."""
         extra_args = [x for x in self._inputs if x.tree == "extra_args"]
         keys = {x[:2] for x in kept_once + extra_args if is_key(x.value)}
         for path, (slots, is_random) in self._reaching_update.items():
-            if is_random and path[0] == _LAYERS and keys.isdisjoint(x[:2] for x in slots):
+            if is_random and keys.isdisjoint(x[:2] for x in slots):
                 raise ValueError(
-                    f"`tx` would draw the same random numbers for each layer of '{name_of(path)}'. "
-                    "Let it draw them from one `jax.random.key`, which it keeps in its state or "
-                    "takes as an extra argument."
+                    f"`tx` would draw the same random numbers for each layer, as at leaf "
+                    f"'{name_of(path)}'. Let it draw them from one `jax.random.key`, which it "
+                    "keeps in its state or takes as an extra argument."
                 )
 
     def _reaching(self, tree: str, path: Path) -> tuple[list[Slot], bool]:

@@ -100,7 +100,7 @@ def elementwise(function: Callable[..., _Result], *arrays: Any) -> _Result:
     """
 
     def is_streamed(x: Array) -> bool:
-        return is_on_host(x) and x.ndim > 2 and not is_split_along_layers(x)
+        return is_on_host(x) and x.ndim > 2 and not is_split_along(x, 0)
 
     def of_layer(layer: Any) -> Any:
         results = function(*jax.tree.map(on_device, layer))
@@ -111,11 +111,11 @@ def elementwise(function: Callable[..., _Result], *arrays: Any) -> _Result:
     return function(*jax.tree.map(on_device, arrays))
 
 
-def is_split_along_layers(x: Array) -> bool:
-    """Whether devices have different parts of axis 0. Under `jit`, only explicit axes show that."""
+def is_split_along(x: Array, axis: int) -> bool:
+    """Whether devices have different parts of it. Under `jit`, only explicit axes show that."""
     sharding: Any = jax.typeof(x).sharding if is_traced(x) else getattr(x, "sharding", None)
-    names_an_axis = any(tuple(getattr(sharding, "spec", ()))[:1])
-    return names_an_axis and sharding.shard_shape(x.shape)[0] != len(x)
+    names_a_mesh_axis = any(tuple(getattr(sharding, "spec", ()))[axis : axis + 1])
+    return names_a_mesh_axis and sharding.shard_shape(x.shape)[axis] != x.shape[axis]
 
 
 def placed_like(x: Array, model: Array) -> Array:

@@ -1,7 +1,7 @@
 """Operations that change no value, but steer what XLA computes together in one loop."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from optax_lamb._base.arrays import (
     pass_gradient,
     round_nearest,
     sharded_like,
+    varying_axes,
     widen,
 )
 
@@ -26,6 +27,20 @@ opaque = lax.optimization_barrier
 # True while a step is traced only to be read. The tuned versions below make leaves wait for one
 # another, which would look as if they were combined. `jit` keeps the traces for each value apart.
 TRACING_FOR_ANALYSIS = jax.make_user_context(False)
+
+
+def together(*trees: Any) -> Any:
+    """The same trees, of which none is ready until all are.
+
+    To `shard_map`, each array of a barrier differs between replicas if any does. So arrays that
+    differ along other axes get a barrier of their own.
+    """
+    arrays, structure = jax.tree.flatten(trees)
+    groups: dict[frozenset[Hashable], dict[int, Array]] = {}
+    for index, x in enumerate(arrays):
+        groups.setdefault(varying_axes(x), {})[index] = x
+    ready = {index: x for group in groups.values() for index, x in opaque(group).items()}
+    return jax.tree.unflatten(structure, [ready[index] for index in range(len(arrays))])
 
 
 def by_platform(

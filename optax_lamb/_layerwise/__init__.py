@@ -1,1 +1,6 @@
-"""`layerwise`, which steps each layer during the backward pass, and so needs no gradient tree."""
+"""`layerwise` has three jobs, which `step.py` puts in order.
+
+- `program.py` and `stages.py` find the stages of a traced loss.
+- `passes.py` and `scans.py` run a stage, forwards or backwards.
+- `optimizer.py` steps some of the leaves.
+"""

@@ -1,12 +1,16 @@
-"""Runs an optimizer on the shared leaves of `(shared, layers)`, or on those of one layer.
+"""Runs an optimizer on a *part* of the parameters: some leaves, or one layer of some stacks.
 
-The optimizer sees the user's tree both times, so that names and masks work. The other leaves are
-masked out, as in a group of `optax.partition`. A layer keeps its first axis, with a length of 1, so
-that ranks and axes mean what they do in the standard training step.
+The optimizer sees the user's tree each time, so that names and masks work. The other leaves are
+masked out, as in a group of `optax.partition`. A layer keeps its axis, with a length of 1, so that
+ranks and axes mean what they do in the standard training step.
+
+The state is handled as a dictionary of its arrays by their places. An array that exists even for no
+leaves, such as a count, is *common* to all parts. Each part reads the old one, and `advance` gives
+the new one.
 """
 
-from collections.abc import Mapping
-from typing import Any
+import functools
+from collections.abc import Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -15,127 +19,261 @@ import optax
 from jax import Array, lax
 
 from optax_lamb._analysis.dependence import is_kept_once
-from optax_lamb._base.arrays import is_key, is_trainable, on_device, on_host
-from optax_lamb._base.trees import Params, Tree, refilled, with_paths
+from optax_lamb._base.arrays import in_memory_of, is_trainable, on_device, on_host
+from optax_lamb._base.trees import Params, Path, Tree, refilled, with_paths
 from optax_lamb._base.xla_hints import by_platform, following_sharding, opaque
-from optax_lamb._format import LayerwiseState
+from optax_lamb._format import LayerwiseState, TrustRatioState
 from optax_lamb._layerwise import keys
-from optax_lamb._layerwise.streaming import Arrays, Turn, one_layer, scan_layers
+from optax_lamb._layerwise.streaming import Arrays, Stack, joined, read_layers
 from optax_lamb._state.entries import Entry, describe_by_field
 from optax_lamb._step.skipping import update_unless
 
 
-class LayerOptimizer:
-    """The optimizer `tx`, for parameters that have the shapes of `params`.
+class Optimizer:
+    """The optimizer `tx` for these `params`, of which the leaves in `axes` are stacked.
 
     Attributes:
-        shapes: The shared leaves and one layer, as `tx` sees them.
+        shapes: Each leaf as `tx` sees it, by its index.
+        depths: The number of layers of each stacked leaf.
     """
 
     def __init__(
-        self,
-        tx: optax.GradientTransformationExtraArgs,
-        params: Tree,
-        extra_args: Mapping[str, object],
+        self, tx: optax.GradientTransformationExtraArgs, params: Tree, axes: Mapping[int, int]
     ) -> None:
-        self._tx, self._extra_args = tx, extra_args
-        self.shapes = jax.eval_shape(
-            lambda shared, layers: keys.hidden(
-                (jax.tree.map(on_device, shared), one_layer(layers, 0))
-            ),
-            *params,
+        self.tx, self.axes = tx, axes
+        leaves, self._structure = jax.tree.flatten(params)
+        self.depths = {leaf: leaves[leaf].shape[axis] for leaf, axis in axes.items()}
+        self.shapes: Arrays = jax.eval_shape(self._as_seen, dict(enumerate(leaves)))
+
+    def masked(self, leaves: Arrays) -> Tree:
+        indices = range(len(self.shapes))
+        return jax.tree.unflatten(
+            self._structure, [leaves.get(i, optax.MaskedNode()) for i in indices]
         )
-        self._no_shared, self._no_layers = jax.tree.map(lambda _: optax.MaskedNode(), params)
-        layer = self._no_shared, self.shapes[1]
-        self._layer_state, paths = jax.eval_shape(tx.init, layer), dict(with_paths(layer))
-        entries = describe_by_field(self._layer_state, layer)
-        # For each array of one layer's state: whether all layers share it, and if not, whether it
-        # has the layers' axis already, as a moment does.
-        self._is_kept_once = [is_kept_once(x, paths) for x in entries]
-        self._has_axis = [bool(x.path) and x.value.shape[:1] == (1,) for x in entries]
+
+    def by_depth(self, leaves: Iterable[int]) -> dict[int | None, list[int]]:
+        """The leaves that can be one part. Those that are not stacked come under None."""
+        groups: dict[int | None, list[int]] = {}
+        for leaf in leaves:
+            groups.setdefault(self.depths.get(leaf), []).append(leaf)
+        return groups
 
     def init(self, params: Tree, offload: bool) -> LayerwiseState:
-        """Makes the layers' state a layer at a time, so that the device need never hold it all."""
-
-        def for_layer(_: None, turn: Turn) -> tuple[None, None, tuple[Arrays, Arrays]]:
-            stacked, kept_once = self.split(self._init((self._no_shared, turn.read)))
-            stacked = {i: x[0] if self._has_axis[i] else x for i, x in stacked.items()}
-            if offload:  # Without the barrier, XLA would copy equal arrays from host to host.
-                stacked = jax.tree.map(on_host, opaque(stacked))
-            return None, None, (stacked, kept_once)
-
-        _, _, (stacked, kept_once) = scan_layers(for_layer, None, params[1])
-        # A key in the state would otherwise equal that in the state of the shared leaves.
-        kept_once = {i: keys.for_layer(x[0], 0) for i, x in kept_once.items()}
-        shared_state = self._init((jax.tree.map(on_device, params[0]), self._no_layers))
-        return LayerwiseState(shared_state, self.joined(stacked, kept_once))
-
-    def split(self, state: Tree) -> tuple[Arrays, Arrays]:
-        """The layers' state as its stacked arrays, and those that it keeps once, such as counts."""
-        arrays = list(enumerate(jax.tree.leaves(state)))
-        stacked = {i: x for i, x in arrays if not self._is_kept_once[i]}
-        return stacked, {i: on_device(x) for i, x in arrays if self._is_kept_once[i]}
-
-    def joined(self, stacked: Arrays, kept_once: Arrays) -> Tree:
-        return refilled(self._layer_state, jax.tree.leaves(stacked | kept_once))
-
-    def step_shared(self, shared: Tree, state: Tree, grads: Tree, skip: Array) -> tuple[Tree, Tree]:
-        params, grads = (shared, self._no_layers), (grads, self._no_layers)
-        (shared, _), state = self._step(params, state, grads, skip, self._extra_args)
-        return shared, state
-
-    def step_layer(
-        self, index: Array, weights: Tree, own: Arrays, kept_once: Arrays, grads: Tree, skip: Array
-    ) -> tuple[Tree, Arrays, Arrays]:
-        """Returns one layer's new weights, its `own` slices of the state, and those `kept_once`."""
-        arrays = {i: x if self._has_axis[i] else x[0] for i, x in own.items()}
-        kept_once = {  # Layer 0 comes last, so the key that it returns is kept.
-            i: jnp.where(index == 0, x, keys.for_layer(x, index)) if is_key(x) else x
-            for i, x in kept_once.items()
+        leaves = dict(enumerate(jax.tree.leaves(params)))
+        shared = self._as_seen({i: x for i, x in leaves.items() if i not in self.axes})
+        whole = Part(self, list(self.axes), is_stacked=True)
+        # XLA keeps only the small arrays of this, since the loops below replace all others.
+        first_layer = whole.init(self._as_seen({i: leaves[i] for i in self.axes}))
+        arrays = {
+            k: whole.for_all_layers(k, x) for k, x in first_layer.items() if k not in whole.own
         }
-        old = (self._no_shared, weights), self.joined(arrays, kept_once)
-        grads, extra_args = (self._no_shared, grads), keys.for_layer(self._extra_args, index)
+        if offload:
+            arrays = {k: on_host(x) if x.ndim else x for k, x in arrays.items()}
+        for depth, group in self.by_depth(self.axes).items():
+            assert depth
+            arrays |= self._init_stacks(Part(self, group, is_stacked=True), leaves, depth, offload)
+        layers_state = refilled(whole.template, [arrays[place] for place in whole.entries])
+        return LayerwiseState(self.init_part(shared), layers_state)
 
-        def step(skip: Array | None) -> tuple[Tree, Tree]:
-            return self._step(*old, grads, skip, extra_args)
-
-        # A CPU would read the stacked arrays in several loops while it writes them, and so copy
-        # them whole for each layer. Around a condition, it copies just the layer out and back in.
-        (_, weights), state = by_platform(
-            plain=lambda: step(skip), cpu=lambda: lax.cond(skip, lambda: old, lambda: step(None))
-        )
-        arrays, kept_once = self.split(state)
-        own = {i: x if self._has_axis[i] else x[None] for i, x in arrays.items()}
-        return weights, own, kept_once
-
-    def _init(self, params: Tree) -> Tree:
-        params = keys.hidden(params)
-        state, weights = self._tx.init(params), dict(with_paths(params))
+    def init_part(self, weights: Arrays) -> Tree:
+        params = self.masked(weights)
+        state, by_path = self.tx.init(params), dict(with_paths(params))
 
         def sharded(entry: Entry) -> Array:
             """Under `jit`, the zeros of an Optax optimizer would be replicated."""
-            weight: Any = weights.get(entry.path)
+            weight: Tree = by_path.get(entry.path)
             mirrors = is_trainable(weight) and np.shape(weight) == np.shape(entry.value)
             return following_sharding(entry.value, weight) if mirrors else entry.value
 
         return refilled(state, [sharded(x) for x in describe_by_field(state, params)])
 
-    def _step(
+    def advance(self, state: Arrays, skip: Array, extra_args: Mapping[str, object]) -> Arrays:
+        """The new common arrays. They depend on no gradient, so a step of no leaves gives them."""
+        new: Arrays = {}
+        for is_stacked in (False, True):
+            part = Part(self, [], is_stacked)
+            kept = [k for k in part.entries if k in state and k not in part.logs]
+            old = part.init({}) | {k: part.for_one_layer(k, state[k]) for k in kept}
+            _, stepped = part.step({}, {}, old, skip, extra_args)
+            new |= {k: in_memory_of(part.for_all_layers(k, stepped[k]), state[k]) for k in kept}
+        return new
+
+    @functools.cached_property
+    def common_places(self) -> set[Path]:
+        """Within one field of the state."""
+        nothing = self.masked({})
+        return {x.place for x in describe_by_field(jax.eval_shape(self.tx.init, nothing), nothing)}
+
+    def _as_seen(self, leaves: Arrays) -> Arrays:
+        return {
+            i: Stack(x, self.axes[i]).layer(0) if i in self.axes else on_device(x)
+            for i, x in keys.hidden(leaves).items()
+        }
+
+    def _init_stacks(self, part: "Part", leaves: Arrays, depth: int, offload: bool) -> Arrays:
+        """Makes their state a layer at a time, so that the device need never hold it all."""
+
+        def of_layer(_: None, weights: Arrays) -> tuple[None, Arrays]:
+            arrays = {k: x for k, x in part.init(weights).items() if k in part.own}
+            # An array is stacked on axis 0 by the loop itself.
+            arrays = {k: x[0] if part.axis_of(k) == 0 else x for k, x in arrays.items()}
+            # Without the barrier, XLA would copy equal arrays from host to host.
+            return None, jax.tree.map(on_host, opaque(arrays)) if offload else arrays
+
+        stacks = {i: Stack(keys.hidden(leaves[i]), self.axes[i]) for i in part.leaves}
+        _, arrays = read_layers(of_layer, None, stacks, depth)
+        return {k: joined(x, axis) if (axis := part.axis_of(k)) else x for k, x in arrays.items()}
+
+
+class Part:
+    """Some leaves that are stepped together. They are all stacked, or none is.
+
+    Attributes:
+        template: The shapes of the state for these leaves alone, or for one layer of them.
+        entries: Its arrays by their places in the `LayerwiseState`.
+        own: The places of the arrays that no other part has, nor any other layer.
+        logs: Those of the trust ratios and their `leaf_ids`, which have a column for each leaf.
+    """
+
+    def __init__(self, optimizer: Optimizer, leaves: list[int], is_stacked: bool) -> None:
+        self._optimizer, self.leaves = optimizer, sorted(leaves)
+        self._is_stacked = is_stacked and bool(optimizer.axes)
+        shapes = optimizer.masked({i: optimizer.shapes[i] for i in leaves})
+        self.template = jax.eval_shape(optimizer.tx.init, shapes)
+        field = LayerwiseState._fields[is_stacked]
+        self.entries = {(field, *x.place): x for x in describe_by_field(self.template, shapes)}
+        paths = Params(shapes, allow_quantized=True).paths.values()
+        self._leaf_at = dict(zip(paths, self.leaves, strict=True))
+        self.logs = {
+            k
+            for k, x in self.entries.items()
+            if x.kind is TrustRatioState and x.field != "layer_ratios"
+        }
+        self.own = {
+            place
+            for place, entry in self.entries.items()
+            if entry.place not in optimizer.common_places and not self._is_kept_once(place)
+        }
+
+    def init(self, weights: Arrays) -> Arrays:
+        arrays = jax.tree.leaves(self._optimizer.init_part(weights))
+        return dict(zip(self.entries, arrays, strict=True))
+
+    def axis_of(self, place: Path) -> int | None:
+        """The axis of the layers in this array. None if one layer's array has no such axis."""
+        entry = self.entries[place]
+        leaf = self._leaf_at.get(entry.path)
+        if leaf is not None and self._optimizer.shapes[leaf].shape == entry.value.shape:
+            return self._optimizer.axes[leaf]
+        return 0 if entry.path and entry.value.shape[:1] == (1,) else None
+
+    def for_all_layers(self, place: Path, x: Array) -> Array:
+        """An array that is the same for all layers, as it is saved: with a row for each of them."""
+        if not self._is_stacked or self._is_kept_once(place):
+            return x
+        row = x if self.axis_of(place) == 0 else x[None]
+        return jnp.repeat(row, max(self._optimizer.depths.values()), 0)
+
+    def for_one_layer(self, place: Path, saved: Array) -> Array:
+        if not self._is_stacked or self._is_kept_once(place):
+            return on_device(saved)
+        return on_device(saved)[:1] if self.axis_of(place) == 0 else on_device(saved)[0]
+
+    def read(self, state: Arrays) -> tuple[Arrays, Arrays]:
+        """This part's arrays in the `state`: those that it changes, and the others."""
+        for place, entry in self.entries.items():
+            if place not in state:
+                raise ValueError(
+                    f"The state's `{place[0]}` lacks {entry}. Make it with this trainer's `init`, "
+                    "for the same loss. `convert_state` carries a run over from any other."
+                )
+        changed = {k: state[k] for k in self.own}
+        others = {k: self.for_one_layer(k, state[k]) for k in self.entries if k not in self.own}
+        for ratios, ids, columns in self._columns_of_logs(state):
+            changed[ratios] = on_device(state[ratios])[self._rows()][..., columns]
+            others[ids] = others[ids][columns]
+            del others[ratios]
+        for place, x in others.items():
+            if x.shape != self.entries[place].value.shape:
+                raise ValueError(
+                    f"`tx` keeps {self.entries[place]} for all leaves together, and `layerwise` "
+                    "steps a few at a time. Keep one array for each leaf."
+                )
+        return changed, others
+
+    def written(self, state: Arrays, new: Arrays) -> Arrays:
+        """The `new` arrays that are not common, in the shapes and the memory of the `state`."""
+        common = self._optimizer.common_places
+        arrays = {k: x for k, x in new.items() if k[1:] not in common}
+        for ratios, _, columns in self._columns_of_logs(state):
+            arrays[ratios] = on_device(state[ratios]).at[*self._rows(), columns].set(new[ratios])
+        return {k: in_memory_of(x, state[k]) for k, x in arrays.items()}
+
+    def step(
         self,
-        params: Tree,
-        state: Tree,
-        grads: Tree,
+        weights: Arrays,
+        grads: Arrays,
+        state: Arrays,
         skip: Array | None,
         extra_args: Mapping[str, object],
-    ) -> tuple[Tree, Tree]:
-        visible = keys.hidden(params)
-        updates, new_state = update_unless(skip, self._tx, grads, state, visible, extra_args)
-        tree = Params(params, allow_quantized=True)
+    ) -> tuple[Arrays, Arrays]:
+        """The new weights and state. A leaf that is not in `grads` has a gradient of zero."""
+        masked, tx = self._optimizer.masked, self._optimizer.tx
+        grads = {i: grads[i] if i in grads else jnp.zeros_like(x) for i, x in weights.items()}
+        old = refilled(self.template, [state[place] for place in self.entries])
+        updates, new = update_unless(skip, tx, masked(grads), old, masked(weights), extra_args)
+        tree = Params(masked(weights), allow_quantized=True)
         remedy = "`tx` sees one layer at a time, so it cannot hold an array for all layers."
         updates = tree.gradients(updates, "update", remedy)
-        stepped = optax.apply_updates({name: tree.floats[name] for name in updates}, updates)
-        # An Optax optimizer keeps moments for integer leaves too, and would turn those into floats.
-        fixed = {path for name, path in tree.paths.items() if not is_trainable(tree.leaves[name])}
-        pairs = zip(describe_by_field(state, visible), jax.tree.leaves(new_state), strict=True)
-        arrays = [old.value if old.path in fixed else new for old, new in pairs]
-        return tree.unflatten(tree.leaves | stepped), refilled(state, arrays)
+        stepped = tree.leaves | optax.apply_updates({k: tree.floats[k] for k in updates}, updates)
+        arrays = dict(zip(self.entries, jax.tree.leaves(new), strict=True))
+        return dict(zip(sorted(weights), stepped.values(), strict=True)), arrays
+
+    def step_layer(
+        self,
+        weights: Arrays,
+        grads: Arrays,
+        slices: Arrays,
+        others: Arrays,
+        skip: Array,
+        extra_args: Mapping[str, object],
+    ) -> tuple[Arrays, Arrays, Arrays]:
+        """`step` for one layer's `slices` of the arrays that it changes, which keep their axis."""
+        lacks_axis = {k for k in slices if self.axis_of(k) is None}
+        state = others | {k: x[0] if k in lacks_axis else x for k, x in slices.items()}
+
+        def step(skip: Array | None) -> tuple[Arrays, Arrays]:
+            return self.step(weights, grads, state, skip, extra_args)
+
+        # A CPU would read the stacked arrays in several loops while it writes them, and so copy
+        # them whole for each layer. Around a condition, it copies just the layer out and back in.
+        weights, new = by_platform(
+            plain=lambda: step(skip),
+            cpu=lambda: lax.cond(skip, lambda: (weights, state), lambda: step(None)),
+        )
+        slices = {k: new[k][None] if k in lacks_axis else new[k] for k in slices}
+        return weights, slices, {k: new[k] for k in others}
+
+    def _is_kept_once(self, place: Path) -> bool:
+        return self._is_stacked and is_kept_once(self.entries[place], self._leaf_at)
+
+    def _rows(self) -> tuple[slice, ...]:
+        """Those of this part in a log. A stacked log has as many as the deepest stack."""
+        return (slice(self._optimizer.depths[self.leaves[0]]),) if self._is_stacked else ()
+
+    def _columns_of_logs(self, state: Arrays) -> list[tuple[Path, Path, Array]]:
+        """For each log, the places of its ratios and its ids, and the columns of these leaves."""
+        found = []
+        for ids, own_ids in self._own_leaf_ids.items():
+            all_ids = self.for_one_layer(ids, state[ids])
+            columns = (own_ids[:, None] == all_ids[None]).all(-1).argmax(1)
+            found.append(((*ids[:-1], "ratios"), ids, columns))
+        return found
+
+    @functools.cached_property
+    def _own_leaf_ids(self) -> Arrays:
+        def from_init() -> Arrays:
+            arrays = self.init({i: jnp.zeros_like(self._optimizer.shapes[i]) for i in self.leaves})
+            return {place: arrays[place] for place in self.logs if place[-1] == "leaf_ids"}
+
+        return jax.jit(from_init)() if self.logs else {}

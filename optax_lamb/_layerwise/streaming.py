@@ -1,132 +1,164 @@
 """The loop over stacked layers, any of which may be in the host's memory.
 
 XLA can only slice a host array, or overwrite a slice of it. Any other operation on it would run on
-the host's CPU, and a copy would double the host's memory. So only this file touches such arrays.
+the host's CPU, and a copy would double the host's memory.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from optax_lamb._base.arrays import in_memory_of, is_on_host, on_device, varying_axes
-from optax_lamb._base.trees import Tree, refilled
-from optax_lamb._base.xla_hints import opaque
+from optax_lamb._base.arrays import in_memory_of, is_on_host, on_device
+from optax_lamb._base.trees import Tree
+from optax_lamb._base.xla_hints import together
+from optax_lamb._step.rule import Record, static
 
-Arrays = dict[int, Array]  # Some of a tree's arrays, by their index in it.
-UNCHANGED: tuple[Arrays, Arrays] = {}, {}  # No weights and no state.
+Arrays = dict[Any, Array]
 
 
-class Turn(NamedTuple):
-    """One layer's arrays, on the device. They keep their first axis, with a length of 1."""
+class Stack(Record):
+    """An array with one part for each layer. A part keeps the `axis`, with a length of 1."""
 
-    layer_index: Array
-    read: Tree
-    weights: Arrays
-    fetch_state: Callable[[], Arrays]  # Call it as late as possible.
-    # None, unless the previous layer is on its way to the host. Then this returns its argument once
-    # that layer has arrived. Fetching can only start from then on, so a function that calls this
-    # halfway through its work hides one transfer behind each half.
-    after_sending: Callable[[Tree], Tree] | None
+    array: Array
+    axis: int = static(0)
+
+    def layer(self, index: Array | int) -> Array:
+        """On the device."""
+        return on_device(
+            lax.dynamic_slice_in_dim(self.array, index, 1, self.axis, allow_negative_indices=False)
+        )
+
+    def with_layer(self, part: Array, index: Array | int) -> "Stack":
+        part = in_memory_of(part, self.array)
+        array = lax.dynamic_update_slice_in_dim(
+            self.array, part, index, self.axis, allow_negative_indices=False
+        )
+        return Stack(array, self.axis)
+
+
+Stacks = dict[Any, Stack]
+
+
+def joined(parts: Array, axis: int) -> Array:
+    """The whole array, from parts that a loop has stacked on a new axis 0."""
+    return jnp.moveaxis(jnp.squeeze(parts, axis + 1), 0, axis)
+
+
+class Update(NamedTuple):
+    """The arrays that a loop updates in place, and what it does with each layer's gradients."""
+
+    weights: Stacks
+    state: Stacks
+    # From the layer's index, weights, gradients and state, to its weights, state and any result.
+    function: Callable[[Array, Arrays, Arrays, Arrays], tuple[Arrays, Arrays, Tree]]
+
+    @property
+    def is_on_host(self) -> bool:
+        return any(is_on_host(x) for x in jax.tree.leaves((self.weights, self.state)))
 
 
 def scan_layers(
-    function: Callable[[Tree, Turn], tuple[Tree, Tree, Tree]],
+    phases: Sequence[Callable[[Tree, Arrays], Tree]],
+    finish: Callable[[Tree, Array, Arrays, Arrays], tuple[Tree, tuple[Arrays, Arrays], Tree]],
     carry: Tree,
-    read: Tree,
-    changed: tuple[Arrays, Arrays] = UNCHANGED,
+    read: Stacks,
+    changed: tuple[Stacks, Stacks],
+    depth: int,
     reverse: bool = False,
-) -> tuple[Tree, tuple[Arrays, Arrays], Tree]:
-    """Like `lax.scan` over the stacked arrays in `read`, and the weights and state in `changed`.
+) -> tuple[Tree, tuple[Stacks, Stacks], Tree]:
+    """Like `lax.scan` over the stacks in `read`, and over the weights and the state in `changed`.
 
-    `function(carry, turn)` returns the carry, the layer's new weights and state, and a result. This
-    returns the last carry, the `changed` arrays, which it updates in place, and all the results.
+    In each turn, the carry goes through each `phase(carry, layer)`, where `layer` has the parts of
+    `read` and of the weights. `finish(carry, index, layer, state)` then returns the next carry, the
+    new parts of `changed`, and a result. This returns the last carry, `changed` and all results.
 
-    While the device works on one layer, the previous one goes back to the host. Then the next one
-    is fetched, and this one's state. The first turn has no previous layer, and the last no next
-    one. Their indices are clamped, so one layer too many goes each way, which does no harm.
+    During the first phase, the previous layer goes back to the host. During the second, the next
+    one is fetched, and this one's state. The two transfers cannot run together, because XLA would
+    copy a host array that is read while it is written. The first turn has no previous layer, and
+    the last no next one. Their indices are clamped, so one layer too many goes each way.
     """
-    depth = len(jax.tree.leaves((read, changed))[0])
     first, last, direction = (depth - 1, 0, -1) if reverse else (0, depth - 1, 1)
-
-    def fetch_from_host(stacked: Tree, index: Array | int) -> Arrays:
-        arrays = enumerate(jax.tree.leaves(stacked))
-        return {i: one_layer(x, index) for i, x in arrays if is_on_host(x)}
 
     def take_turn(loop: Tree, _: None) -> tuple[Tree, Tree]:
         index, carry, changed, fetched, unsent = loop
         # All reading comes after this. To read the old arrays, XLA would have to copy them.
         changed = _with_layer(changed, unsent, index - direction)
+        layer = {k: x.layer(index) for k, x in (read | changed[0]).items() if k not in fetched}
+        layer |= fetched
+        for number, phase in enumerate(phases):
+            if number:
+                carry, sent = together(carry, tuple(map(_on_host, changed)))
+                changed = changed[0] | sent[0], changed[1] | sent[1]
+            carry = phase(carry, layer)
 
-        def after_sending(value: Tree) -> Tree:
-            nonlocal changed
-            arrays = dict(enumerate(jax.tree.leaves(changed)))
-            value, sent = _together(value, {i: arrays[i] for i in unsent})
-            changed = refilled(changed, list((arrays | sent).values()))
-            return value
+        state = {k: x.layer(index) for k, x in changed[1].items()}
+        fetched = _fetch(read | changed[0], _next_index(index, direction, depth))
+        if any(unsent):  # XLA takes a transfer for short, and would hide it only behind `finish`.
+            state, fetched = together(state, fetched)
+        carry, parts, result = finish(carry, index, layer, state)
 
-        def fetch_next() -> Arrays:
-            # Without the casts, XLA would take this from the loop's next count. It counts in place,
-            # and so would first wait for every transfer that uses this count.
-            following = (index.astype("int16") + direction).astype("int32")
-            return fetch_from_host((read, changed[0]), following)
-
-        def fetch_state() -> Arrays:
-            """XLA takes a transfer for short, and would hide some only behind the optimizer."""
-            state = one_layer(changed[1], index)
-            if unsent:
-                state, arrived = _together(state, fetch_next())
-                ahead.update(arrived)
-            return state
-
-        arrays = enumerate(jax.tree.leaves((read, changed[0])))
-        own = [fetched[i] if i in fetched else one_layer(x, index) for i, x in arrays]
-        own_read, weights = refilled((read, changed[0]), own)
-        turn = Turn(index, own_read, weights, fetch_state, after_sending if unsent else None)
-        ahead: Arrays = {}
-        carry, stepped, result = function(carry, turn)
-
-        fetched = ahead or fetch_next()
-        new = dict(enumerate(jax.tree.leaves(stepped)))
-        unsent = {i: new.pop(i) for i in unsent}
-        return (index + direction, carry, _with_layer(changed, new, index), fetched, unsent), result
+        unsent = tuple({k: new[k] for k in old} for new, old in zip(parts, unsent, strict=True))
+        staying = [{k: x[k] for k in x if k not in y} for x, y in zip(parts, unsent, strict=True)]
+        changed = _with_layer(changed, staying, index)
+        return (index + direction, carry, changed, fetched, unsent), result
 
     if any(map(is_on_host, jax.tree.leaves((read, changed)))):
         require_sound_jax()
     # The index is a counter. Only then can a GPU's copy engine take over the transfers.
-    fetched, unsent = fetch_from_host((read, changed[0]), first), fetch_from_host(changed, first)
-    loop, results = lax.scan(
-        take_turn, (np.int32(first), carry, changed, fetched, unsent), length=depth, reverse=reverse
+    unsent = tuple(_fetch(x, first) for x in changed)
+    loop = np.int32(first), carry, changed, _fetch(read | changed[0], first), unsent
+    (_, carry, changed, _, unsent), results = lax.scan(
+        take_turn, loop, length=depth, reverse=reverse
     )
-    _, carry, changed, _, unsent = loop
     return carry, _with_layer(changed, unsent, last), results
 
 
-def one_layer(stacked: Tree, index: Array | int) -> Tree:
-    def of_array(x: Array) -> Array:
-        return on_device(lax.dynamic_slice_in_dim(x, index, 1, allow_negative_indices=False))
+def read_layers(
+    function: Callable[[Tree, Arrays], tuple[Tree, Tree]],
+    carry: Tree,
+    read: Stacks,
+    depth: int,
+    reverse: bool = False,
+) -> tuple[Tree, Tree]:
+    """`scan_layers` for a `function(carry, layer)` that changes no stack."""
 
-    return jax.tree.map(of_array, stacked)
+    def finish(carry: Tree, _: Array, layer: Arrays, state: Arrays) -> tuple[Tree, Any, Tree]:
+        carry, result = function(carry, layer)
+        return carry, ({}, {}), result
+
+    carry, _, results = scan_layers([], finish, carry, read, ({}, {}), depth, reverse)
+    return carry, results
 
 
-def _together(*trees: Tree) -> Tree:
-    """The same trees, of which none is ready until all are.
+def _on_host(stacks: Stacks) -> Stacks:
+    return {k: x for k, x in stacks.items() if is_on_host(x.array)}
 
-    To `shard_map`, each would then differ between replicas if any did. There, XLA picks the order.
+
+def _fetch(stacks: Stacks, index: Array | int) -> Arrays:
+    return {k: x.layer(index) for k, x in _on_host(stacks).items()}
+
+
+def _next_index(index: Array, direction: int, depth: int) -> Array:
+    """Without the casts, XLA would take this from the loop's next count. It counts in place, and so
+    would first wait for every transfer that uses this count.
     """
-    return trees if any(map(varying_axes, jax.tree.leaves(trees))) else opaque(trees)
+    narrow = "int16" if depth < np.iinfo(np.int16).max else "int32"
+    return (index.astype(narrow) + direction).astype("int32")
 
 
-def _with_layer(stacked: Tree, layer: Arrays, index: Array | int) -> Tree:
-    """Writes one layer into some of the `stacked` arrays."""
-    arrays = jax.tree.leaves(stacked)
-    for i, x in layer.items():
-        arrays[i] = lax.dynamic_update_slice_in_dim(
-            arrays[i], in_memory_of(x, arrays[i]), index, 0, allow_negative_indices=False
-        )
-    return refilled(stacked, arrays)
+def _with_layer(
+    changed: tuple[Stacks, Stacks], parts: Sequence[Arrays], index: Array | int
+) -> tuple[Stacks, Stacks]:
+    """Writes one layer into some of the weights and some of the state."""
+    weights, state = (
+        stacks | {k: stacks[k].with_layer(x, index) for k, x in new.items()}
+        for stacks, new in zip(changed, parts, strict=True)
+    )
+    return weights, state
 
 
 def require_sound_jax() -> None:

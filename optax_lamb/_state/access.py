@@ -182,7 +182,8 @@ def trust_ratios(state: Tree, params: Tree) -> Tree:
     """The trust ratios of the last step, in float32, as a tree like `params`.
 
     A leaf has a scalar, or with `layer_axes` one ratio per layer. The ratio is 1 before the first
-    step, where a leaf does not adapt, and where another kind of optimizer updates it.
+    step, where a leaf does not adapt, and where another kind of optimizer updates it. Under
+    `layerwise`, a stacked leaf has one ratio per layer, padded with 1 to the deepest stack.
 
     Examples:
         >>> tx = optax_lamb.lamb(1e-3, layer_axes=0)
@@ -194,10 +195,9 @@ def trust_ratios(state: Tree, params: Tree) -> Tree:
     logs = require_substates(state, TrustRatioState, "`lamb` or `scale_by_trust_ratio`")
     logs = jax.tree.map(on_device, logs)
     tree = Params(params, allow_quantized=True)
-    # `layerwise` keeps a log for each layer. The layers are the second item of `params`.
-    stacked = find_substates(
-        [x.layers_state for x in find_substates(state, LayerwiseState)], TrustRatioState
-    )
+    # `layerwise` keeps a log for each layer of its stacked leaves, if it has any.
+    layers_states = [x.layers_state for x in find_substates(state, LayerwiseState)]
+    stacked = [x for x in find_substates(layers_states, TrustRatioState) if x.ratios.ndim > 1]
     if sum(log.ratios.ndim - 1 for log in logs) != len(stacked):
         raise ValueError(
             "`state` has an axis of several runs, as under `jax.vmap` or `jax.pmap`. Map this call "
@@ -208,10 +208,14 @@ def trust_ratios(state: Tree, params: Tree) -> Tree:
     found = dict(zip(tree.leaves, ratios, strict=True))
     if stacked:
         by_layer, has_all_of_layer = jax.vmap(logged_ratios, (0, None))(
-            jax.tree.map(on_device, stacked), ids
+            jax.tree.map(on_device, [x._replace(layer_ratios=None) for x in stacked]), ids
         )
         has_all &= has_all_of_layer.all()
-        found |= {k: x for k, x in zip(found, by_layer.T, strict=True) if tree.paths[k][0] == "1"}
+        paths = {entry.path for entry in describe(layers_states, params)} & {*tree.paths.values()}
+        if len(paths) < sum(log.ratios.shape[-1] - 1 for log in stacked):
+            paths = {*tree.paths.values()}  # Without moments, nothing shows which are stacked.
+        pairs = zip(tree.paths.items(), by_layer.T, strict=True)
+        found |= {name: found[name] * x for (name, path), x in pairs if path in paths}
     if not is_traced(has_all) and not has_all:
         raise ValueError(f"The state logs ratios of leaves that `params` lacks. {WRONG_PARAMS}")
     # The log of an empty group has only its constant 1, and may have no dictionary of layers.

@@ -56,7 +56,7 @@ def convert_state(
     state: Tree,
     params: Tree,
     tx: optax.GradientTransformation,
-    *,
+    *inputs: Tree,
     param_dtype: DTypeLike | None = None,
 ) -> tuple[Tree, Tree]:
     """Carries a run over to the optimizer `tx`, and returns the new `(params, state)`.
@@ -75,6 +75,8 @@ def convert_state(
         state: That of one of our optimizers in any storage, or of Optax's, inside any wrappers.
         params: The parameters that go with `state`. Do not cast them first.
         tx: The new optimizer. One of Optax's converts to itself, or to ours with the same rule.
+        inputs: If `tx` is a trainer of `layerwise`, the batch and the further arguments for its
+            `init`. They may be shapes alone.
         param_dtype: float32, bfloat16 or float16. The 16-bit leaves move to it, with all
             the bits of their masters that it and `tx` can keep.
 
@@ -88,7 +90,12 @@ def convert_state(
     """
     if not hasattr(tx, "init"):
         raise TypeError(f"`tx` must be the new optimizer itself; got a {type(tx).__name__}.")
-    conversion = _Conversion(state, params, tx, checks.dtype("param_dtype", param_dtype))
+    if hasattr(tx, "step") != bool(inputs):
+        raise TypeError(
+            "Pass a batch after `tx` if it is a trainer of `layerwise`, and only then, as in "
+            "`convert_state(state, params, trainer, batch)`."
+        )
+    conversion = _Conversion(state, params, tx, inputs, checks.dtype("param_dtype", param_dtype))
     weights = conversion.carry_masters()
     conversion.carry_arrays(weights)
     return conversion.result(weights)
@@ -106,7 +113,12 @@ class _Conversion:
     """
 
     def __init__(
-        self, state: Tree, params: Tree, tx: optax.GradientTransformation, dtype: np.dtype | None
+        self,
+        state: Tree,
+        params: Tree,
+        tx: optax.GradientTransformation,
+        inputs: tuple[Tree, ...],
+        dtype: np.dtype | None,
     ) -> None:
         self.state, self.params, self.tx, self.param_dtype = state, params, tx, dtype
         self.tree, self.leaves_16bit = (
@@ -119,8 +131,8 @@ class _Conversion:
                 "convert, and then give the float32 weights to `set_master_params`.",
                 stacklevel=3,
             )
-        is_trainer = hasattr(tx, "step")  # That of `layerwise` fetches one layer at a time.
-        floats = self.tree.floats if is_trainer else jax.tree.map(on_device, self.tree.floats)
+        self.inputs = inputs  # Only a trainer has any, and it fetches one layer at a time.
+        floats = self.tree.floats if inputs else jax.tree.map(on_device, self.tree.floats)
         self.options: dict[Path, Options] = {}
         self.scale_bounds: list[ScaleBounds] = []  # A loss has one scale, so these need no place.
         self.target, self.new = self._describe_new_state(floats)
@@ -178,7 +190,7 @@ class _Conversion:
         if (dtype := self.param_dtype) is not None:
             cast = functools.partial(elementwise, lambda x: narrow(widen(x), dtype))
             floats = {k: cast(x) if is_16bit(x) else x for k, x in floats.items()}
-        return self.tx.init(self.tree.unflatten(self.tree.leaves | floats))
+        return self.tx.init(self.tree.unflatten(self.tree.leaves | floats), *self.inputs)
 
     def _describe_new_state(self, floats: dict[str, Array]) -> tuple[Tree, list[Entry]]:
         """The new state as shapes, and its entries. It also fills in `options`."""

@@ -225,10 +225,13 @@ def test_the_modules_that_the_oldest_pickles_name_have_their_classes(name):
     assert pickle.loads(f"coptax_lamb.{module}\n{kind}\n.".encode()) is getattr(ol, kind)
 
 
+(BATCH,) = layered_model.batches(1)
+
+
 def test_a_released_layerwise_state_loads_and_takes_its_known_step():
     tx, params = ol.lamb(RATE, weight_decay=0.1, master_weights="split"), layered_model.model(BF16)
     trainer = layered_model.trainer(tx)
-    target = dict.fromkeys(["before", "after"], (params, trainer.init(params)))
+    target = dict.fromkeys(["before", "after"], (params, trainer.init(params, BATCH)))
     data = (SAVED / "layerwise-lamb.msgpack").read_bytes()
     ol.check_saved_state(serialization.msgpack_restore(data), target)
     saved = serialization.from_bytes(target, data)
@@ -241,9 +244,42 @@ def test_a_released_layerwise_state_loads_and_takes_its_known_step():
 def test_a_released_layerwise_state_without_masters_opens_as_the_changelog_says():
     old, params = layered_model.trainer(optax.adamw(0.01)), layered_model.model(BF16)
     data = (SAVED / "layerwise-no-masters.msgpack").read_bytes()
-    params, saved = serialization.from_bytes((params, old.init(layered_model.model())), data)
+    params, saved = serialization.from_bytes((params, old.init(layered_model.model(), BATCH)), data)
     new = layered_model.trainer(ol.adamw(0.01))
-    params, state = ol.convert_state(saved, params, new)
+    params, state = ol.convert_state(saved, params, new, BATCH)
     for found, wanted in zip(state, saved, strict=True):
         assert_close(found.inner_state, wanted[0], 0)
     assert not layered_model.train(new, params, layered_model.batches(1), state)[2].skipped
+
+
+def test_a_released_layerwise_run_with_keys_goes_on_by_the_changelogs_recipe():
+    def layer(weights, x, batch):
+        for key in weights["key"], batch["key"]:
+            x = x * jax.random.bernoulli(key, 0.9, x.shape)
+        return layered_model.layer(weights, x), x.std()
+
+    def last(shared, x, batch):
+        return (layered_model.last(shared, x, batch) * weight(batch), weight(batch)), x.mean()
+
+    def weight(batch):
+        return batch["weight"].sum()
+
+    loss_fn = defined_in("CHANGELOG.md")["as_one_loss"](layered_model.first, layer, last)
+    options = {"micro_batches": 2, "has_aux": True, "max_norm": 0.5, "weight_fn": weight}
+    trainer = ol.layerwise(ol.adamw(0.01, master_weights="split"), loss_fn, **options)
+    (shared, layers), batch = layered_model.model(BF16), layered_model.batches(3)[2]
+    params, batch = (
+        (shared, layers | {"key": jax.random.split(jax.random.key(0), 3)}),
+        batch | {"key": jax.random.key(2)},
+    )
+    target = layered_model.as_data((params, trainer.init(params, batch)))
+    target = {"before": target, "after": target, "report": (0, 0, 0)}
+    saved = serialization.from_bytes(target, (SAVED / "layerwise-keys.msgpack").read_bytes())
+
+    (shared, layers), state = saved["before"]
+    params = shared, layers | {"key": jax.random.wrap_key_data(layers["key"])}
+    *found, report = layered_model.as_data(layered_model.train(trainer, params, [batch], state))
+    assert_same_bits(found[0][1]["key"], saved["after"][0][1]["key"])
+    ends = [masters(x) for x in (found, saved["after"], saved["before"])]
+    assert relative_distance(*[(x[0], x[1] | {"key": 0}) for x in ends]) < 1e-3
+    assert_close((report.loss, report.aux[0].T, report.aux[1]), saved["report"], 1e-5)

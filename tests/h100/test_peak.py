@@ -1,30 +1,30 @@
-"""The peak memory of the language-model example's steps, at a size that compiles quickly."""
-
-import dataclasses
+"""The peak memory of `layerwise` on an H100, at a size that compiles quickly."""
 
 import pytest
 
-from benchmarks.counts import lm_peak
+from benchmarks.counts import compiled
+from benchmarks.decoder import STACKINGS, Decoder, Run
 from support import fitting
 
-# Its parameters and state take 6.04 GB, and a tree of gradients would take 2.42 more. At 2,048
-# tokens both its attention and its loss go in chunks, and a row's inputs of all layers take 0.27.
-CONFIG = dataclasses.replace(
-    lm_peak.MODELS["Llama-3-8B"],
-    vocab_size=2**16,
-    hidden_size=1024,
-    intermediate_size=4096,
-    num_attention_heads=8,
-    num_hidden_layers=64,
-)
-BUDGETS = {  # In GB, by the example's flags.
-    "--batch 1": 9.0,
-    "--batch 1 --layerwise": 7.0,
-    "--batch 8 --micro-batches 8 --max-norm 1 --layerwise": 9.6,
-}
+
+def scratch_in_gradients(stacking, **options):
+    """The peak beyond the parameters and the state, as a share of a tree of bf16 gradients."""
+    depth = 8 if stacking == "list" else 64
+    run = Run(Decoder(2**12, 1024, 4096, depth, stacking), length=256, **options)
+    params, state, _ = run.arguments()
+    peak = fitting.peak_of(compiled.compile_with_host_memory(run.trace()))
+    return (peak - fitting.size_of((params, state))) / fitting.size_of(params), depth
 
 
-@pytest.mark.parametrize("flags", BUDGETS)
-def test_the_peak_on_an_h100(flags, h100):
-    peak = fitting.peak_of(lm_peak.step_on_an_h100(CONFIG, flags, 2048))
-    assert 6.04 < peak / 1e9 < BUDGETS[flags]
+@pytest.mark.parametrize("stacking", STACKINGS)
+def test_it_holds_the_gradients_of_a_few_layers_where_the_standard_step_holds_all(stacking, h100):
+    found, depth = scratch_in_gradients(stacking, max_norm=1.0)
+    assert found < 4 / depth
+    assert scratch_in_gradients(stacking, max_norm=1.0, is_layerwise=False)[0] > 0.9
+
+
+@pytest.mark.parametrize("stacking", STACKINGS)
+def test_so_it_does_with_micro_batches(stacking, h100):
+    found, depth = scratch_in_gradients(stacking, sequences=4)
+    inputs = 4 * 256 * 1024 / (4 * 1024 * 1024 + 3 * 1024 * 4096)  # Those of all layers.
+    assert found < 6 / depth + inputs  # The sums of the gradients are float32.

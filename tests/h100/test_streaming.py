@@ -1,35 +1,30 @@
-"""What an H100 does with layers in the host's memory, from the language-model example's step."""
+"""What an H100 does with layers in the host's memory."""
 
-import dataclasses
 import functools
 
 import jax
 import pytest
-from jax.sharding import AbstractMesh, AxisType
 
-from benchmarks.counts import compiled, lm_peak, transfers
+from benchmarks.counts import compiled, transfers
+from benchmarks.decoder import LLAMA_8B, LLAMA_70B, Decoder, Run
 from support import fitting
 
 IS_REFUSED = jax.__version_info__ < (0, 11, 1)
 needs_a_sound_jax = pytest.mark.skipif(IS_REFUSED, reason="This jax is refused on a GPU.")
 pytestmark = pytest.mark.usefixtures("h100")
 
-EIGHT = "--batch 8 --micro-batches 8"
-STEPS = {  # The model, the example's flags, and the most GB on the device and on the host.
-    "8B, state": ("Llama-3-8B", "--batch 1 --offload state", 23, 23),
-    "8B, all": ("Llama-3-8B", "--batch 1 --offload all", 12, 37),
-    "70B, all": ("Llama-3-70B", f"{EIGHT} --max-norm 1 --offload all", 40, 395),
+LARGEST = Run(LLAMA_70B, sequences=8, max_norm=1.0, offload="all")
+STEPS = {  # The run, and the most GB on the device and on the host.
+    "8B, state": (Run(LLAMA_8B, offload="state"), 23, 23),
+    "8B, all": (Run(LLAMA_8B, offload="all"), 12, 37),
+    "70B, all": (LARGEST, 40, 395),
 }
 each_step = pytest.mark.parametrize("name", STEPS)
 
 
-def arguments(name):
-    return lm_peak.MODELS[STEPS[name][0]], STEPS[name][1], 4096
-
-
 @functools.cache
 def step(name):
-    return lm_peak.step_on_an_h100(*arguments(name))
+    return compiled.compile_with_host_memory(STEPS[name][0].trace())
 
 
 def layers_by_loop(program):
@@ -46,13 +41,13 @@ def layers_by_loop(program):
     return found
 
 
-def wanted_layers(depth, flags):
+def wanted_layers(run):
     """Weights and inputs are fetched a turn ahead. Weights and state go back a turn late."""
-    top = depth - 1
-    forward = {(1, 1)} if "all" in flags else set(), {(0, 1)}
+    top = run.model.depth - 1
+    forward = {(1, 1)} if run.offload == "all" else set(), {(0, 1)}
     measuring = {(top - 1, -1)}, set()
     stepping = {(top - 1, -1), (top, -1)}, {(top + 1, -1)}
-    return [forward, measuring, stepping] if "--max-norm" in flags else [forward, stepping]
+    return [forward, measuring, stepping] if run.max_norm else [forward, stepping]
 
 
 def assert_host_only_stores(program):
@@ -69,7 +64,7 @@ def assert_host_only_stores(program):
 @needs_a_sound_jax
 @each_step
 def test_the_peaks(name):
-    _, _, device, host = STEPS[name]
+    _, device, host = STEPS[name]
     assert fitting.peak_of(step(name)) < device * 1e9
     assert 0.9 * host * 1e9 < fitting.pinned_by(step(name)) < host * 1e9
 
@@ -77,14 +72,13 @@ def test_the_peaks(name):
 @needs_a_sound_jax
 @each_step
 def test_every_host_slice_has_the_right_offset_and_stride(name):
-    config, flags, _ = arguments(name)
-    assert layers_by_loop(step(name)) == wanted_layers(config.num_hidden_layers, flags)
+    assert layers_by_loop(step(name)) == wanted_layers(STEPS[name][0])
 
 
 @pytest.mark.skipif(not IS_REFUSED, reason="This jax is not refused.")
 def test_a_refused_jax_does_get_them_wrong():
-    config = dataclasses.replace(lm_peak.MODELS["Llama-3.2-1B"], num_hidden_layers=4)
-    *_, (read, written) = layers_by_loop(lm_peak.step_on_an_h100(config, "--offload all", 16))
+    run = Run(Decoder(1024, 2048, 8192, 4), offload="all", length=16)
+    *_, (read, written) = layers_by_loop(compiled.compile_with_host_memory(run.trace()))
     assert read == written == {(0, 1)}  # The backward pass would go forward.
 
 
@@ -98,13 +92,17 @@ def test_the_host_computes_and_copies_nothing(name):
 @each_step
 def test_it_moves_within_5_percent_of_the_least(name):
     events = list(transfers.Program(step(name).as_text()).events())
-    for to_host, least in enumerate(transfers.least_bytes(*arguments(name))):
+    run = STEPS[name][0]
+    params, state, _ = run.arguments()
+    weights = fitting.size_of(params["layers"]) if run.offload == "all" else 0
+    inputs = 2 * run.sequences * run.length * run.model.width * run.model.depth
+    sizes = weights, fitting.size_of(state.layers_state), inputs
+    for to_host, least in enumerate(transfers.least_bytes(*sizes, bool(run.max_norm))):
         assert least <= transfers.bytes_moved(events, bool(to_host)) < 1.05 * least
 
 
 @needs_a_sound_jax
 def test_matrix_products_run_during_every_transfer_but_those_of_the_ends():
-    config, _, _ = arguments("70B, all")
     flops, at_start, hidden, total = 0, {}, 0, 0
     for event in transfers.Program(step("70B, all").as_text()).events():
         flops += event.flops
@@ -113,19 +111,18 @@ def test_matrix_products_run_during_every_transfer_but_those_of_the_ends():
         elif event.is_wait and event.name in at_start:
             before, size = at_start[event.name]
             # A layer's products for one sequence are more than this.
-            is_hidden = flops - before > 2 * 4096 * config.hidden_size * config.intermediate_size
+            is_hidden = flops - before > 2 * 4096 * LLAMA_70B.width * LLAMA_70B.wide
             hidden, total = hidden + size * is_hidden, total + size
-    assert hidden > (1 - 1.5 / config.num_hidden_layers) * total
+    assert hidden > (1 - 1.5 / LLAMA_70B.depth) * total
 
 
 @needs_a_sound_jax
 def test_init_never_holds_the_layers_state_on_the_device():
-    stepper, _ = lm_peak.plan(*arguments("70B, all")[:2])
-    mesh = AbstractMesh((1,), ("data",), (AxisType.Auto,))
-    model = stepper.model(*stepper.placed_shapes(mesh))
-    traced = jax.jit(lambda model: stepper.init(model)[0][1]).trace(model)
-    program = compiled.compile_with_host_memory(traced)
-    one_layer = 5 * fitting.size_of(model.layers) // 2 // model.config.num_hidden_layers
+    params, _, tokens = LARGEST.arguments()
+    program = compiled.compile_with_host_memory(
+        jax.jit(LARGEST.trainer().init).trace(params, tokens)
+    )
+    one_layer = 5 * fitting.size_of(params["layers"]) // 2 // LLAMA_70B.depth
     assert program.memory_analysis().temp_size_in_bytes < 2 * one_layer
     assert program.memory_analysis().host_temp_size_in_bytes == 0
     assert fitting.peak_of(program) < 20e9 < 200e9 < fitting.pinned_by(program)

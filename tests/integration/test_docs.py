@@ -161,3 +161,9 @@ def test_nothing_else_is_exported_and_no_framework_is_imported():
     assert sorted(name for name in vars(optax_lamb) if name[0] != "_") == sorted(optax_lamb.__all__)
     code = "import sys, optax_lamb; assert not {'flax', 'equinox', 'orbax'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_guide_shows_what_describe_prints(capsys):
+    page = ROOT / "docs/layerwise.md"
+    exec("\n".join(code_of(page)[:2]), {})
+    assert f"```text\n{capsys.readouterr().out}```" in page.read_text(encoding="utf-8")

@@ -1,5 +1,7 @@
 """`layerwise` with arrays in the host's memory. `tests/h100` checks what a GPU does with them."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,8 +13,21 @@ from jax.sharding import AxisType
 import optax_lamb as ol
 from codec_table import MASTERS, MOMENTS
 from helpers import BF16, F16, arranged_for, assert_same_bits, masters
-from layered_model import DEPTH, batches, first, last, layer, model, train, trainer
+from layered_model import (
+    DEPTH,
+    as_data,
+    batches,
+    first,
+    last,
+    layer,
+    loss_fn,
+    model,
+    through,
+    train,
+    trainer,
+)
 
+(BATCH,) = batches(1)
 THREE_BYTES = {"master_weights": "split8", "moment_dtype": "packed2"}
 
 
@@ -28,19 +43,11 @@ def memories(tree):
     return [x.sharding.memory_kind for x in jax.tree.leaves(tree)]
 
 
-def key_data(tree):
-    def of_leaf(x):
-        is_key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-        return jax.random.key_data(x) if is_key else x
-
-    return jax.tree.map(of_leaf, tree)
-
-
 def assert_streams(make, start, steps, place=with_layers_on_host):
     """`make(offload=...)` is a trainer. Each array must keep its memory and get the same bits."""
     wanted, streaming = train(make(offload=False), start, steps), make(offload=True)
     params = place(jax.tree.map(jnp.copy, start))
-    state = streaming.init(params)
+    state = streaming.init(params, steps[0])
     stacked = [x for x in jax.tree.leaves(state.layers_state) if x.ndim]
     assert set(memories(stacked)) <= {"pinned_host"}
     assert set(memories(state.shared_state)) <= {"device"}
@@ -48,7 +55,7 @@ def assert_streams(make, start, steps, place=with_layers_on_host):
     for batch in steps:
         params, state, report = step(params, state, batch)
     assert memories((params, state)) == before
-    assert_same_bits(key_data((params, state, report)), key_data(wanted))
+    assert_same_bits(as_data((params, state, report)), as_data(wanted))
     return params, state, report
 
 
@@ -105,20 +112,20 @@ def test_the_weights_may_be_anywhere(place):
 
 def test_a_state_that_the_user_has_moved_whole_stays_there_without_the_option():
     stepped, start = trainer(ol.lamb(0.01), max_norm=0.1), model(BF16)
-    found = train(stepped, start, batches(2), moved(stepped.init(start)))
+    found = train(stepped, start, batches(2), moved(stepped.init(start, BATCH)))
     assert set(memories(found[1])) == {"pinned_host"}
     assert_same_bits(found, train(stepped, start, batches(2)))
 
 
 def test_with_dropout_padding_frozen_leaves_and_aux():
-    def dropping(weights, x, batch):
+    def dropping(x, weights):
         is_kept = jax.random.bernoulli(weights["key"], 0.8, x.shape)
-        x = layer(weights, x, batch) * is_kept * weights["scale"].astype(x.dtype)
+        x = layer(weights, x) * is_kept * weights["scale"].astype(x.dtype)
         return x, x.std()
 
-    def padded(shared, x, batch):
-        real = (batch["tokens"] > 3).sum()
-        return (last(shared, x, batch) * real, real), x.mean()
+    def loss(params, batch):
+        x, deviations = jax.lax.scan(dropping, first(params[0], batch), params[1])
+        return last(params[0], x, batch), deviations
 
     groups = {True: ol.adamw(0.01, **THREE_BYTES), False: optax.set_to_zero()}
     tx = optax.partition(groups, ol.exclude_by_name("bias$", "1/scale$"))
@@ -128,17 +135,17 @@ def test_with_dropout_padding_frozen_leaves_and_aux():
 
     def make(offload):
         options = {"micro_batches": 2, "has_aux": True, "offload": offload}
-        return ol.layerwise(tx, first, dropping, padded, **options)
+        return ol.layerwise(tx, loss, weight_fn=lambda x: (x["tokens"] > 3).sum(), **options)
 
     def place(params):
         return params[0], moved(params[1]) | {"key": params[1]["key"]}
 
     with pytest.raises(ValueError, match="'1/key' is a PRNG key in host memory"):
-        make(True).init(with_layers_on_host(start))
+        make(True).init(with_layers_on_host(start), BATCH)
     (_, trained), _, report = assert_streams(make, start, batches(2), place)
     assert_same_bits(trained["bias"], layers["bias"])
     assert np.any(np.asarray(trained["kernel"]) != np.asarray(layers["kernel"]))
-    assert report.layer_aux.shape == (DEPTH, 2)
+    assert report.aux.shape == (2, DEPTH)
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
@@ -146,16 +153,13 @@ def test_with_dropout_padding_frozen_leaves_and_aux():
 def test_on_a_mesh(axis_type, size):
     mesh = jax.make_mesh((size,), ("x",), (axis_type,), devices=jax.devices("cpu")[:size])
 
+    def loss(params, batch):
+        x = through(lambda weights, x: jnp.tanh(x * weights.sum(0)), params[1], batch * params[0])
+        return jnp.square(x).mean()
+
     def make(offload):
-        return ol.layerwise(
-            ol.lamb(0.01, **THREE_BYTES),
-            lambda shared, batch: batch * shared,
-            lambda weights, x, batch: jnp.tanh(x * weights.sum(0)),
-            lambda shared, x, batch: jnp.square(x).mean(),
-            micro_batches=2,
-            max_norm=0.01,
-            offload=offload,
-        )
+        tx = ol.lamb(0.01, **THREE_BYTES)
+        return ol.layerwise(tx, loss, micro_batches=2, max_norm=0.01, offload=offload)
 
     def split(x):
         return jax.device_put(x, jax.NamedSharding(mesh, jax.P(*[None] * (x.ndim - 1), "x")))
@@ -174,7 +178,8 @@ def test_replicas_under_shard_map():
     def make(offload):
         stepped = trainer(ol.adamw(0.01), axis_name="x", micro_batches=2, offload=offload)
         specs = {"in_specs": (jax.P(), jax.P(), jax.P("x")), "out_specs": jax.P()}
-        return stepped._replace(step=jax.shard_map(stepped.step, mesh=mesh, **specs))
+        step = jax.shard_map(stepped.step, mesh=mesh, **specs)
+        return types.SimpleNamespace(init=stepped.init, step=step)
 
     assert_streams(make, jax.device_put(model(BF16), jax.NamedSharding(mesh, jax.P())), batches(2))
 
@@ -193,10 +198,10 @@ HELPERS = {
     "set_master_params": lambda params, state: ol.set_master_params(state, params, model()),
     "set 16-bit weights": lambda params, state: ol.set_master_params(state, params, model(BF16)),
     "convert to itself": lambda params, state: ol.convert_state(
-        state, params, trainer(ol.lamb(0.01, **THREE_BYTES), offload=True)
+        state, params, trainer(ol.lamb(0.01, **THREE_BYTES), offload=True), BATCH
     ),
     "convert to float16": lambda params, state: ol.convert_state(
-        state, params, trainer(ol.lamb(0.01), offload=True), param_dtype=F16
+        state, params, trainer(ol.lamb(0.01), offload=True), BATCH, param_dtype=F16
     ),
     "convert to the standard step": lambda params, state: ol.convert_state(
         state, params, ol.lamb(0.01, master_weights="split")
@@ -245,7 +250,7 @@ def test_a_checkpoint_moves_between_runs_with_and_without_it(saved, runs, tmp_pa
 )
 def test_a_jax_that_would_stream_wrongly_is_refused(version, backend, is_refused, monkeypatch):
     start, plain = model(BF16), trainer(ol.adamw(0.01))
-    state, on_host = plain.init(start), with_layers_on_host(start)
+    state, on_host = plain.init(start, BATCH), with_layers_on_host(start)
     monkeypatch.setattr(jax, "__version__", version)
     monkeypatch.setattr(jax, "__version_info__", tuple(map(int, version.split("."))))
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
@@ -260,3 +265,23 @@ def test_a_jax_that_would_stream_wrongly_is_refused(version, backend, is_refused
                 attempt()
         else:
             attempt()
+
+
+def test_a_stack_on_another_axis_is_refused():
+    def loss(params, batch):
+        return loss_fn((params[0], jax.tree.map(lambda x: x.swapaxes(0, 1), params[1])), batch)
+
+    shared, layers = model()
+    start = shared, jax.tree.map(lambda x: x.swapaxes(0, 1), layers)
+    with pytest.raises(ValueError, match=r"'1/bias' is stacked on axis 1.*Stack it on axis 0"):
+        ol.layerwise(ol.adamw(0.01), loss, offload=True).init(start, BATCH)
+
+
+def test_more_layers_than_an_int16_counts():
+    def make(offload):
+        def loss(layers, batch):
+            return through(jnp.add, layers, batch) ** 2
+
+        return ol.layerwise(optax.sgd(1e-6, 0.5), loss, offload=offload)
+
+    assert_streams(make, jnp.arange(2**15 + 2) % 3 / 2**14, [jnp.ones(())], moved)

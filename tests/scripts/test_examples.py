@@ -197,11 +197,9 @@ def transformer_step(compute):
 
 
 def layerwise_step(_):
-    blocks = nnx.vmap(lambda key: train_layerwise.Block(nnx.Rngs(key)))(
-        jax.random.split(jax.random.key(0))
-    )
-    trainer, params = train_layerwise.make_trainer(train_layerwise.Ends(nnx.Rngs(0)), blocks, 10)
-    return jax.jit(trainer.step), params, trainer.init(params), train_layerwise.padded_lines()[:4]
+    model, lines = train_layerwise.Transformer(nnx.Rngs(0)), train_layerwise.padded_lines()[:4]
+    trainer, params = train_layerwise.make_trainer(model, 10), nnx.state(model)
+    return jax.jit(trainer.step), params, jax.eval_shape(trainer.init, params, lines), lines
 
 
 def convnet_step(compute):
