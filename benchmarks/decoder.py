@@ -108,7 +108,7 @@ class Run(NamedTuple):
         params = _placed(params) | {"layers": _placed(params["layers"], self.offload == "all")}
         return params, state, tokens
 
-    def trace(self) -> jax.stages.Traced:
+    def trace(self, arguments: Any = None) -> jax.stages.Traced:
         def standard_step(params: Any, state: Any, tokens: jax.Array) -> Any:
             loss, grads = jax.value_and_grad(self.model.loss)(params, tokens)
             if self.max_norm:
@@ -116,7 +116,7 @@ class Run(NamedTuple):
             updates, state = TX.update(grads, state, params)
             return optax.apply_updates(params, updates), state, loss
 
-        arguments = self.arguments()
+        arguments = arguments or self.arguments()
         layout = jax.tree.map(lambda x: x.sharding, arguments)
         step = jax.jit(
             self.trainer().step if self.is_layerwise else standard_step,

@@ -43,9 +43,10 @@ MODELS["300-leaves"] = ManyLeaves(300)
 
 def cost(run: Run) -> tuple[float, float]:
     """The peak in GB, and the seconds."""
+    arguments = run.arguments()
     jax.clear_caches()
     start = time.process_time()
-    program = compiled.compile_with_host_memory(run.trace())
+    program = compiled.compile_with_host_memory(run.trace(arguments))
     return fitting.peak_of(program) / 1e9, time.process_time() - start
 
 

@@ -41,19 +41,18 @@ class Passes(NamedTuple):
             found, outputs = self._vjp(piece, inputs, cotangents)
             return added(gradients, found), outputs
         sums = self.first_sums(piece, inputs, gradients)
+        gradients = {k: x for k, x in gradients.items() if k not in sums}
         sums, (of_data, outputs) = self.pull_back(piece, inputs, cotangents, sums)
         # Without the barrier, XLA might step some weights while it still needs the old ones. It
         # would then have to copy those.
         sums, of_data = together(sums, of_data)
-        return added(gradients | sums, of_data), outputs
+        return added(gradients, sums | of_data), outputs
 
     def first_sums(self, piece: Piece, inputs: Values, so_far: Values) -> Values:
-        """The gradients of the piece's weights so far, in the types that a loop needs."""
-        weights = [x for x in piece.weights if x in piece.varied]
-        sums = {x: so_far[x] for x in weights if x in so_far}
-        if self.batches.count == 1:
-            return sums
-        return self.zeros({x: inputs[x] for x in weights}) | jax.tree.map(widen, sums)
+        """The float32 sums that the loop over the micro-batches starts from, if there is a loop."""
+        weights = [x for x in piece.weights if x in piece.varied and self.batches.count > 1]
+        sums = {x: widen(so_far[x]) for x in weights if x in so_far}
+        return self.zeros({x: inputs[x] for x in weights}) | sums
 
     def zeros(self, arrays: Values) -> Values:
         """The start of a sum of gradients for each of these arrays."""

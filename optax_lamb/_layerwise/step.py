@@ -70,6 +70,7 @@ class Step(NamedTuple):
         values, last = self._forward(), self.plan.stages[-1]
         loss_value, *aux_values = self.plan.program.results
         seeds = jnp.ones(batches.count) if factors is None else factors
+        seeds = seeds.astype(self.plan.program.types[loss_value].dtype)
 
         # The last stage gives the loss and its own gradients at once. Without the barrier, XLA
         # might leave the loss or the aux till the end, and keep a copy of the head for them.
@@ -117,6 +118,8 @@ class Step(NamedTuple):
             if stage.scan and stage.backward.outputs:
                 scan = ScanPasses(self.passes, stage, stage.scan, values)
                 gradients, changes = self._through_scan(scan, gradients, run, verdict)
+                # A carry has a gradient even if its first value needs none.
+                gradients = {k: x for k, x in gradients.items() if k in self.plan.active}
                 run = _merged(run, changes)
             elif stage is not self.plan.stages[-1] and stage.backward.outputs:
                 inputs, gradients = load(stage.backward, values, gradients)
@@ -231,4 +234,6 @@ def _merged(run: _Run, changes: _Run) -> _Run:
 
 
 def _total_norm(run: _Run) -> Array:
-    return jnp.linalg.norm(jnp.concatenate([jnp.zeros(1), *(x.norm.ravel() for x in run.outcomes)]))
+    return jnp.linalg.norm(
+        jnp.concatenate([jnp.zeros(1, jnp.float32), *(x.norm.ravel() for x in run.outcomes)])
+    )

@@ -11,6 +11,7 @@ import optax
 from jax import Array
 
 from optax_lamb._analysis.dependence import Leaves, check_optimizer
+from optax_lamb._analysis.programs import is_input
 from optax_lamb._base import checks
 from optax_lamb._base.arrays import (
     dtype_of,
@@ -30,7 +31,7 @@ from optax_lamb._layerwise.passes import Passes
 from optax_lamb._layerwise.program import Program
 from optax_lamb._layerwise.stages import Plan, make_plan
 from optax_lamb._layerwise.step import Report, Step
-from optax_lamb._layerwise.streaming import require_sound_jax
+from optax_lamb._layerwise.streaming import require_contiguous_layers, require_sound_jax
 from optax_lamb._state.entries import describe
 
 
@@ -117,6 +118,10 @@ class Trainer:
     axis_name: Hashable
     offload: bool
 
+    def __post_init__(self) -> None:
+        # `jax.jit` keeps its traces only for as long as the very function object lives.
+        object.__setattr__(self, "step", self.step)
+
     def init(self, params: Tree, batch: Tree, *args: Any) -> LayerwiseState:
         """The optimizer's state. The batch and the further arguments may be shapes alone."""
         _, optimizer = self._plan_from_shapes(params, batch, args)
@@ -133,6 +138,8 @@ class Trainer:
         """
         params = _checked_params(params)
         checks.state(state, LayerwiseState)
+        if self.offload:
+            _require_on_host(state.layers_state, params)
         batches = MicroBatches(params, batch, args, self.micro_batches, self.axis_name)
         program, aux_structure = batches.trace(self.loss_fn, self.has_aux)
         optimizer = self._optimizer(params, program)
@@ -180,11 +187,8 @@ class Trainer:
                     f"Leaf '{name}' is split between devices along its layers, so each step would "
                     "gather all of them. Split it along another axis."
                 )
-            if axis and (self.offload or is_on_host(leaf)):
-                raise ValueError(
-                    f"Leaf '{name}' is stacked on axis {axis}, so a layer of it is not contiguous, "
-                    "and cannot be fetched from host memory. Stack it on axis 0."
-                )
+            if self.offload or is_on_host(leaf):
+                require_contiguous_layers(f"Leaf '{name}'", axis)
         return Optimizer(self.tx, params, program.axes)
 
 
@@ -199,9 +203,7 @@ def _checked_params(params: Tree) -> Tree:
                 f"Leaf '{name}' is a PRNG key in host memory, where a jitted step cannot keep it. "
                 "Leave the keys on the device, and move only the other leaves."
             )
-    return jax.tree.map(
-        lambda x: x if hasattr(x, "sharding") or is_traced(x) else jnp.asarray(x), params
-    )
+    return jax.tree.map(lambda x: x if is_input(x) else jnp.asarray(x), params)
 
 
 def _check(optimizer: Optimizer, extra_args: Mapping[str, object]) -> Leaves:
@@ -218,4 +220,15 @@ def _refuse_float16(params: Tree, leaves: Leaves) -> None:
                 f"Leaf '{name}' is float16, whose small gradients underflow, and `layerwise` has "
                 "no loss scaling. Train it in bfloat16. `convert_state` carries a run over, with "
                 "`param_dtype=jnp.bfloat16`."
+            )
+
+
+def _require_on_host(layers_state: Tree, params: Tree) -> None:
+    """Under `jit` only an array's type says where it is, and Orbax may leave that wrong."""
+    for entry in describe(layers_state, params):
+        if entry.value.ndim and not (is_on_host(entry.value) or is_key(entry.value)):
+            raise ValueError(
+                f"With `offload=True`, the state's {entry} belongs in host memory. After restoring "
+                "or converting a run, call `jax.device_put(x, jax.memory.Space.Host)` on each "
+                "stacked array of `state.layers_state`, and on any weights that you keep there."
             )

@@ -133,7 +133,7 @@ def test_equinox(is_scanned):
         keys = jax.random.split(batch["key"], len(batch["x"]))
         return jnp.square(jax.vmap(of_example, (None, 0, 0))(params, batch["x"], keys)).mean()
 
-    check(loss, params, stages=3 if is_scanned else DEPTH, micro_batches=2)
+    check(loss, params, stages=2 if is_scanned else DEPTH, micro_batches=2)
 
 
 def test_adapters_on_a_frozen_model_among_the_further_arguments():

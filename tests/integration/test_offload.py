@@ -1,5 +1,6 @@
 """`layerwise` with arrays in the host's memory. `tests/h100` checks what a GPU does with them."""
 
+import subprocess
 import types
 
 import jax
@@ -10,9 +11,10 @@ import orbax.checkpoint as ocp
 import pytest
 from jax.sharding import AxisType
 
+import kept_programs
 import optax_lamb as ol
 from codec_table import MASTERS, MOMENTS
-from helpers import BF16, F16, arranged_for, assert_same_bits, masters
+from helpers import BF16, F16, arranged_for, assert_close, assert_same_bits, masters
 from layered_model import (
     DEPTH,
     as_data,
@@ -26,6 +28,7 @@ from layered_model import (
     train,
     trainer,
 )
+from manual import ROOT
 
 (BATCH,) = batches(1)
 THREE_BYTES = {"master_weights": "split8", "moment_dtype": "packed2"}
@@ -285,3 +288,41 @@ def test_more_layers_than_an_int16_counts():
         return ol.layerwise(optax.sgd(1e-6, 0.5), loss, offload=offload)
 
     assert_streams(make, jnp.arange(2**15 + 2) % 3 / 2**14, [jnp.ones(())], moved)
+
+
+GOING_ON = """
+import sys
+sys.path.append(sys.argv[1])
+import jax, numpy as np, optax_lamb as ol, orbax.checkpoint as ocp
+from layered_model import batches, model, trainer
+from manual import ROOT, code_of
+
+stepped, (shared, layers) = trainer(ol.adamw(0.01), offload=True), model("bfloat16")
+params = shared, jax.device_put(layers, jax.memory.Space.Host)
+run = ocp.StandardCheckpointer().restore(sys.argv[2], (params, stepped.init(params, batches(1)[0])))
+(block,) = (x for x in code_of(ROOT / "docs/layerwise.md") if "def to_host" in x)
+exec(block.split("\\n\\n\\n")[0])
+(shared, layers), state = run
+run = (shared, to_host(layers)), state._replace(layers_state=to_host(state.layers_state))
+for batch in batches(3)[1:]:
+    *run, _ = jax.jit(stepped.step, donate_argnums=(0, 1))(*run, batch)
+assert run[0][1]["kernel"].sharding.memory_kind == "pinned_host"
+np.save(sys.argv[3], ol.master_params(run[1], run[0])[1]["kernel"])
+"""
+
+
+def test_a_saved_run_goes_on_in_a_new_process_as_the_guide_says(tmp_path):
+    stepped, start = trainer(ol.adamw(0.01), offload=True), with_layers_on_host(model(BF16))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "run", train(stepped, start, batches(1))[:2])
+    (script := tmp_path / "script.py").write_text(GOING_ON)
+    places = ROOT / "tests/support", tmp_path / "run", tmp_path / "end.npy"
+    subprocess.run(kept_programs.python(script, *places), check=True)
+    wanted = masters(train(stepped, start, batches(3))[:2])[1]["kernel"]
+    assert_close(np.load(tmp_path / "end.npy"), wanted, 1e-5)
+
+
+def test_a_state_on_the_device_is_refused():
+    state = trainer(ol.adamw(0.01)).init(model(), BATCH)
+    with pytest.raises(ValueError, match=r"belongs in host memory.*jax.memory.Space.Host"):
+        train(trainer(ol.adamw(0.01), offload=True), model(), [BATCH], state)

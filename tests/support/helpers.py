@@ -168,25 +168,30 @@ def most_live_bytes(function):
     """
     device, most, latest_ids = jax.devices()[0], 0, None
 
-    def live():
-        arrays = (x for x in jax.live_arrays() if x.sharding.memory_kind == "device")
-        shards = (x for array in arrays for x in array.addressable_shards)
-        own = {x.data.unsafe_buffer_pointer(): x.data.nbytes for x in shards if x.device == device}
-        return sum(own.values())
+    def buffers(arrays):
+        on_device = (x for x in arrays if x.sharding.memory_kind == "device")
+        shards = (x for array in on_device for x in array.addressable_shards if x.device == device)
+        return {x.data.unsafe_buffer_pointer(): x.data.nbytes for x in shards}
+
+    # Earlier tests leave thousands of arrays, which are looked at only once. They are kept alive,
+    # so that no new array can take their place.
+    old_buffers = buffers(jax.live_arrays())
+    old = {id(x): x for x in jax.live_arrays()}
 
     def count(*_):
         nonlocal most, latest_ids
-        if (ids := set(map(id, jax.live_arrays()))) != latest_ids:
-            most, latest_ids = max(most, live()), ids
+        new = {id(x): x for x in jax.live_arrays() if id(x) not in old}
+        if new.keys() != latest_ids:
+            live = sum(x for at, x in buffers(new.values()).items() if at not in old_buffers)
+            most, latest_ids = max(most, live), set(new)
         return count
 
     def on_call(frame, *_):
         watched = "finetune_lm", "support.", "optax_lamb._state.access"
         return count if frame.f_globals.get("__name__", "").startswith(watched) else None
 
-    before = live()
     sys.settrace(on_call)
     try:
-        return function(), most - before
+        return function(), most
     finally:
         sys.settrace(None)
