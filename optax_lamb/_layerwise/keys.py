@@ -19,8 +19,10 @@ def folded(tree: Tree, number: Array | int) -> Tree:
 
 
 def apart(tree: Tree, number: Array | int) -> Tree:
-    """A user's code will split its key, or fold in a small count, as Flax does. This folds in a
-    number from the top of the range, so the keys that it gives differ from all of those.
+    """Keys that differ from all that a user's code derives.
+
+    That code will split its key, or fold in a small count, as Flax does. So this folds in a number
+    from the top of the range.
     """
     return folded(tree, ~jnp.uint32(number))
 

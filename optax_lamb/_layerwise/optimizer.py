@@ -20,7 +20,7 @@ from jax import Array, lax
 
 from optax_lamb._analysis.dependence import is_kept_once
 from optax_lamb._base.arrays import in_memory_of, is_trainable, on_device, on_host
-from optax_lamb._base.trees import Params, Path, Tree, refilled, with_paths
+from optax_lamb._base.trees import Params, Path, Tree, prefixes, refilled, with_paths
 from optax_lamb._base.xla_hints import by_platform, following_sharding, opaque
 from optax_lamb._format import LayerwiseState, TrustRatioState
 from optax_lamb._layerwise import keys
@@ -35,6 +35,7 @@ class Optimizer:
     Attributes:
         shapes: Each leaf as `tx` sees it, by its index.
         depths: The number of layers of each stacked leaf.
+        common_places: Those of the common arrays, within either field of the state.
     """
 
     def __init__(
@@ -44,12 +45,17 @@ class Optimizer:
         leaves, self._structure = jax.tree.flatten(params)
         self.depths = {leaf: leaves[leaf].shape[axis] for leaf, axis in axes.items()}
         self.shapes: Arrays = jax.eval_shape(self._as_seen, dict(enumerate(leaves)))
+        self.common_places = self.places_for([])
 
     def masked(self, leaves: Arrays) -> Tree:
-        indices = range(len(self.shapes))
-        return jax.tree.unflatten(
-            self._structure, [leaves.get(i, optax.MaskedNode()) for i in indices]
-        )
+        """The user's tree, with only these leaves in it."""
+        filled = [leaves.get(index, optax.MaskedNode()) for index in self.shapes]
+        return jax.tree.unflatten(self._structure, filled)
+
+    def places_for(self, leaves: Iterable[int]) -> set[Path]:
+        """Those of the arrays in a state for these leaves alone."""
+        shapes = self.masked({leaf: self.shapes[leaf] for leaf in leaves})
+        return {x.place for x in describe_by_field(jax.eval_shape(self.tx.init, shapes), shapes)}
 
     def by_depth(self, leaves: Iterable[int]) -> dict[int | None, list[int]]:
         """The leaves that can be one part. Those that are not stacked come under None."""
@@ -97,12 +103,6 @@ class Optimizer:
             _, stepped = part.step({}, {}, old, skip, extra_args)
             new |= {k: in_memory_of(part.for_all_layers(k, stepped[k]), state[k]) for k in kept}
         return new
-
-    @functools.cached_property
-    def common_places(self) -> set[Path]:
-        """Within one field of the state."""
-        nothing = self.masked({})
-        return {x.place for x in describe_by_field(jax.eval_shape(self.tx.init, nothing), nothing)}
 
     def _as_seen(self, leaves: Arrays) -> Arrays:
         return {
@@ -193,12 +193,12 @@ class Part:
             changed[ratios] = on_device(state[ratios])[self._rows()][..., columns]
             others[ids] = others[ids][columns]
             del others[ratios]
-        for place, x in others.items():
-            if x.shape != self.entries[place].value.shape:
-                raise ValueError(
-                    f"`tx` keeps {self.entries[place]} for all leaves together, and `layerwise` "
-                    "steps a few at a time. Keep one array for each leaf."
-                )
+        misfits = [k for k, x in others.items() if x.shape != self.entries[k].value.shape]
+        for place in misfits + self._shared_with_other_leaves():
+            raise ValueError(
+                f"`tx` keeps {self.entries[place]} for all leaves together, or by their order, and "
+                "`layerwise` steps a few at a time. Keep such arrays in a tree like the parameters."
+            )
         return changed, others
 
     def written(self, state: Arrays, new: Arrays) -> Arrays:
@@ -253,6 +253,19 @@ class Part:
         )
         slices = {k: new[k][None] if k in lacks_axis else new[k] for k in slices}
         return weights, slices, {k: new[k] for k in others}
+
+    def _shared_with_other_leaves(self) -> list[Path]:
+        """The places that other leaves would claim too, as in a state that is a flat list."""
+        optimizer, unclear = self._optimizer, []
+        for place, entry in self.entries.items():
+            is_known = entry.place in optimizer.common_places or entry.kind is TrustRatioState
+            if not is_known and self._leaf_at.keys().isdisjoint(prefixes(entry.path)):
+                unclear.append(place)
+        if not unclear:
+            return []
+        in_field = {x for x in optimizer.shapes if (x in optimizer.axes) == self._is_stacked}
+        claimed = optimizer.places_for(in_field - set(self.leaves))
+        return [place for place in unclear if place[1:] in claimed]
 
     def _is_kept_once(self, place: Path) -> bool:
         return self._is_stacked and is_kept_once(self.entries[place], self._leaf_at)

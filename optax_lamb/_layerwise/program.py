@@ -8,6 +8,7 @@ An operation on weights alone is not in the list. It is *repeated* wherever its 
 a model that casts all its weights at the start never holds a second copy of them.
 """
 
+import collections
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -46,7 +47,7 @@ class Program:
         self.paths, self.params = paths, range(param_count)
         self.types: list[Any] = list(traced.in_avals)
         self.weights = {x: frozenset([x]) for x in range(len(paths)) if x not in data}
-        self.groups = _numbered_groups({paths[x]: (x, self.size([x])) for x in self.weights})
+        self.groups = _numbered_groups(paths, {x: self.size([x]) for x in self.weights})
         self.repeated: dict[Value, Operation] = {}
         self.axes: dict[Value, int] = {}
         self.hidden_stacks: dict[Value, str] = {}
@@ -130,9 +131,8 @@ class Program:
             return False
         self.axes = {x: axis for x, axis, _ in origins if x in self.params} | self.axes
 
-        firsts = [
-            self._copy(x) if x in self.weights else x for x in inputs[carries_start:stacks_start]
-        ]
+        firsts = inputs[carries_start:stacks_start]
+        firsts = [self._copy(x) if x in self.weights else x for x in firsts]
         constants = [self._computed_once(x) for x in inputs[:carries_start]]
         wholes = [self._computed_once(origin) for origin, _, _ in origins]
         self._body = []
@@ -146,11 +146,8 @@ class Program:
         scan = Scan(depth, equation.params["reverse"], self._body, carries, list(slices), stacked)
         self._body = None
 
-        operation = Operation(
-            [*constants, *firsts, *wholes], outputs, _derivatives(scan), scan=scan
-        )
-        operation.has_callbacks = operations.has_callbacks(equation)
-        self._add(operation)
+        inputs, has_callbacks = [*constants, *firsts, *wholes], operations.has_callbacks(equation)
+        self._add(Operation(inputs, outputs, _derivatives(scan), None, scan, has_callbacks))
         return True
 
     def _origin(self, stack: Value) -> tuple[Value, int, list[Operation]]:
@@ -168,10 +165,8 @@ class Program:
     ) -> tuple[Slice, Value]:
         """Adds to the body what turns one part of `whole` into the array that a layer expects."""
         _, axis, between = origin
-        shape = self.types[whole].shape
-        layer = part = self._new(
-            self.types[whole].update(shape=(*shape[:axis], 1, *shape[axis + 1 :]))
-        )
+        shape = [1 if i == axis else length for i, length in enumerate(self.types[whole].shape)]
+        layer = part = self._new(self.types[whole].update(shape=tuple(shape)))
         if whole in self.weights:
             self.weights[part] = self.weights[whole]
         for operation in between:
@@ -191,16 +186,16 @@ class Program:
 
     def _constrained(self, values: list[Value], shardings: Sequence[Any] | None) -> list[Value]:
         """An inlined `jit` may have shardings of its own."""
-        constrained = list(values)
-        for index, sharding in enumerate(shardings or ()):
-            if isinstance(sharding, jax.NamedSharding):
-                explicit = sharding.mesh.explicit_axes
-                place = jax.sharding.reshard if explicit else jax.lax.with_sharding_constraint
-                traced = jax.make_jaxpr(lambda x, f=place, to=sharding: f(x, to))
-                (constrained[index],) = self._inline(
-                    traced(self.types[values[index]]), [values[index]]
-                )
-        return constrained
+
+        def of_value(value: Value, sharding: Any) -> Value:
+            if not isinstance(sharding, jax.NamedSharding):
+                return value
+            is_explicit = sharding.mesh.explicit_axes
+            place = jax.sharding.reshard if is_explicit else jax.lax.with_sharding_constraint
+            traced = jax.make_jaxpr(lambda x: place(x, sharding))(self.types[value])
+            return self._inline(traced, [value])[0]
+
+        return list(map(of_value, values, shardings)) if shardings else values
 
     def _constant(self, constant: Any) -> Value:
         value = self._new(jax.typeof(constant))
@@ -235,8 +230,10 @@ class Program:
 
 
 def _may_repeat(operation: Operation, equation: JaxprEqn) -> bool:
-    """A custom VJP need not be linear, so it must get its whole cotangent at once. Keys are split
-    one from another, and each layer would repeat the splits of all that come before it.
+    """Whether it is right, and cheap, to compute it again in each stage.
+
+    A custom VJP need not be linear, so it must get its whole cotangent at once. Keys are split one
+    from another, and each layer would repeat the splits of all that come before it.
     """
     results: list[Any] = [x.aval for x in equation.outvars]
     makes_keys = any(jnp.issubdtype(x.dtype, jax.dtypes.prng_key) for x in results)
@@ -255,20 +252,20 @@ def _derivatives(scan: Scan) -> list[tuple[Value, Value]]:
     return pairs + [(x.part, x.whole) for x in scan.outputs]
 
 
-def _numbered_groups(leaves: Mapping[Path, tuple[Value, int]]) -> dict[Value, str]:
-    """The first number in the path of each leaf, which is given with its size.
+def _numbered_groups(paths: Sequence[Path], sizes: Mapping[Value, int]) -> dict[Value, str]:
+    """The first number in the path of each leaf that has a size.
 
     A number that stands for over a quarter of the model, as in `Encoder_0/Block_3`, is passed over
     if another one follows.
     """
-    sizes: dict[Path, int] = {}
-    for path, (_, size) in leaves.items():
-        sizes |= {start: sizes.get(start, 0) + size for start in prefixes(path)}
+    size_below: collections.Counter[Path] = collections.Counter()
+    for leaf, size in sizes.items():
+        size_below.update(dict.fromkeys(prefixes(paths[leaf]), size))
     groups = {}
-    for path, (value, _) in leaves.items():
-        for start in prefixes(path)[1:]:
+    for leaf in sizes:
+        for start in prefixes(paths[leaf])[1:]:
             if numbers := re.findall(r"\d+", start[-1]):
-                groups[value] = " ".join(numbers)
-                if sizes[start] <= sizes[()] / 4:
+                groups[leaf] = " ".join(numbers)
+                if size_below[start] <= size_below[()] / 4:
                     break
     return groups

@@ -145,8 +145,11 @@ class Step(NamedTuple):
     ) -> tuple[Values, _Run]:
         """The new gradients, and the changes."""
         if verdict is None or not scan.stage.streamed:
-            update = Update({}, {}, lambda _, __, grads, ___: ({}, {}, self._measured(grads)))
-            gradients, _, _, outcome = scan.backward(gradients, update)
+
+            def measure(index: Array, weights: Arrays, grads: Arrays, state: Arrays) -> Tree:
+                return {}, {}, self._measured(grads)
+
+            gradients, _, _, outcome = scan.backward(gradients, Update({}, {}, measure))
             return gradients, _Run({}, {}, [outcome])
         part = Part(self.optimizer, list(scan.stage.streamed), is_stacked=True)
         gradients, *updated = scan.backward(gradients, self._update_of_layers(part, run, verdict))
@@ -221,19 +224,15 @@ def _changes_of_layers(
     part: Part, run: _Run, weights: Stacks, state: Stacks, results: Tree
 ) -> _Run:
     outcome, kept_once = results
-    arrays = {k: x.array for k, x in state.items()} | {k: x[0] for k, x in kept_once.items()}
-    return _Run(
-        {k: x.array for k, x in weights.items()}, part.written(run.state, arrays), [outcome]
-    )
+    moved, arrays = ({k: x.array for k, x in stacks.items()} for stacks in (weights, state))
+    arrays |= {place: x[0] for place, x in kept_once.items()}
+    return _Run(moved, part.written(run.state, arrays), [outcome])
 
 
 def _merged(run: _Run, changes: _Run) -> _Run:
-    return _Run(
-        run.weights | changes.weights, run.state | changes.state, run.outcomes + changes.outcomes
-    )
+    outcomes = run.outcomes + changes.outcomes
+    return _Run(run.weights | changes.weights, run.state | changes.state, outcomes)
 
 
 def _total_norm(run: _Run) -> Array:
-    return jnp.linalg.norm(
-        jnp.concatenate([jnp.zeros(1, jnp.float32), *(x.norm.ravel() for x in run.outcomes)])
-    )
+    return jnp.linalg.norm(jnp.hstack([jnp.float32(0), *(x.norm for x in run.outcomes)]))

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
@@ -77,7 +78,10 @@ def layerwise(
             that memory yourself. A step leaves every array in the memory where it found it.
 
     Returns:
-        A trainer, with the methods `init`, `step` and `describe`.
+        A trainer. Its `init(params, batch, *args)` gives a `LayerwiseState`. Its `step(params,
+        state, batch, *args, **extra_args)` gives `params, state, report`, and passes the extra
+        arguments to `tx.update`. The report has `loss`, `aux`, `grad_norm`, `skipped` and
+        `partial`. Its `describe(params, batch, *args)` lists the layers that it has found.
 
     Examples:
         >>> def loss_fn(params, batch):
@@ -179,6 +183,11 @@ class Trainer:
         return make_plan(program, needed), optimizer
 
     def _optimizer(self, params: Tree, program: Program) -> Optimizer:
+        if self.offload and not program.axes:
+            raise ValueError(
+                "`offload=True` moves only the layers that the loss scans over, and it has none. "
+                "Stack the layers for `jax.lax.scan`, or leave the option out."
+            )
         leaves = list(Params(params, allow_quantized=True).leaves.items())
         for index, axis in program.axes.items():
             name, leaf = leaves[index]
@@ -226,7 +235,7 @@ def _refuse_float16(params: Tree, leaves: Leaves) -> None:
 def _require_on_host(layers_state: Tree, params: Tree) -> None:
     """Under `jit` only an array's type says where it is, and Orbax may leave that wrong."""
     for entry in describe(layers_state, params):
-        if entry.value.ndim and not (is_on_host(entry.value) or is_key(entry.value)):
+        if np.ndim(entry.value) and not (is_on_host(entry.value) or is_key(entry.value)):
             raise ValueError(
                 f"With `offload=True`, the state's {entry} belongs in host memory. After restoring "
                 "or converting a run, call `jax.device_put(x, jax.memory.Space.Host)` on each "

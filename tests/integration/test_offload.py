@@ -18,6 +18,7 @@ from helpers import BF16, F16, arranged_for, assert_close, assert_same_bits, mas
 from layered_model import (
     DEPTH,
     as_data,
+    as_list,
     batches,
     first,
     last,
@@ -326,3 +327,8 @@ def test_a_state_on_the_device_is_refused():
     state = trainer(ol.adamw(0.01)).init(model(), BATCH)
     with pytest.raises(ValueError, match=r"belongs in host memory.*jax.memory.Space.Host"):
         train(trainer(ol.adamw(0.01), offload=True), model(), [BATCH], state)
+
+
+def test_a_model_with_nothing_to_offload_is_refused():
+    with pytest.raises(ValueError, match="moves only the layers that the loss scans over"):
+        trainer(ol.adamw(0.01), offload=True).init(as_list(model()), BATCH)
