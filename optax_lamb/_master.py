@@ -13,12 +13,15 @@ import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-from optax_lamb._analysis.programs import Update
+from optax_lamb._analysis import contents
+from optax_lamb._analysis.contents import Content
+from optax_lamb._analysis.programs import NEEDING_VALUES, TracedUpdate, Update
 from optax_lamb._base.arrays import (
     dtype_of,
     dtype_or_none,
     is_16bit,
     is_complex,
+    is_traced,
     is_trainable,
     on_device,
     sharded_like,
@@ -36,6 +39,7 @@ from optax_lamb._state.entries import Entry, Role, describe_by_field, optax_name
 from optax_lamb._state.options import MasterOptions, Options, listening
 from optax_lamb._step.driver import MasterManager, required_params, step_leaves, updates_tree
 from optax_lamb._step.rule import Rule, Stages, Values
+from optax_lamb._step.schedules import TreeResult
 from optax_lamb._step.skipping import Skip
 from optax_lamb._storage import registry
 from optax_lamb._storage.buffers import BufferCodec
@@ -136,13 +140,19 @@ def with_master_weights(
         with showing_dtypes(tree):
             arguments = tree.unflatten(grads), inner_state, tree.unflatten(weights)
             steps, inner_state = _allowing_missing_gradients(inner_step, *arguments, extra)
+            freezable = _freezable_leaves(inner_step, tree, arguments, extra)
         steps, inner_state = narrow_moments.encode(
             steps, inner_state, state.inner_state, params, state.rounding_step
         )
 
         steps = tree.gradients(steps, "inner optimizer's update")
-        stages = Stages(_GivenSteps(), dataclasses.replace(masters.codec, freezes=True), seed)
-        results = step_leaves(stages, tree, steps, skip, residuals)
+        results = TreeResult({}, {})
+        for freezes in (False, True):
+            stages = Stages(
+                _GivenSteps(), dataclasses.replace(masters.codec, freezes=freezes), seed
+            )
+            own = {name: x for name, x in steps.items() if (name in freezable) == freezes}
+            results.leaves.update(step_leaves(stages, tree, own, skip, residuals).leaves)
         state = masters.write(tree, state, results, inner_state)
         return updates_tree(tree, results, updates, masters.codec), state
 
@@ -165,6 +175,29 @@ def _first_masters(masters: MasterManager, tree: Params, residuals: dict[str, Ar
         return widen(param)
 
     return {name: master(name, param) for name, param in tree.floats.items()}
+
+
+def _freezable_leaves(
+    update: Update, tree: Params, arguments: tuple[Tree, Tree, Tree], extra: Mapping[str, object]
+) -> set[str]:
+    """The 16-bit leaves whose steps `update` sets to zero, or multiplies by a mask.
+
+    Checking every leaf's steps for zeros would make a compiled step twice as slow on a CPU.
+    """
+    names = set(tree.floats_16bit)
+    if not names or not any(map(is_traced, jax.tree.leaves(arguments))):
+        return names
+
+    def with_all_gradients(*arguments: Tree, **extra: object) -> tuple[Tree, Tree]:
+        grads, state, params = arguments
+        return _allowing_missing_gradients(update, grads, state, params, extra)
+
+    try:
+        traced = TracedUpdate(with_all_gradients, *arguments, extra)
+    except NEEDING_VALUES:
+        return names
+    steps = contents.of_updates(traced, of_grads=Content.UNRELATED)
+    return {name for name in names if Content.ZERO in steps.get(tree.paths[name], Content.ZERO)}
 
 
 def _warn_of_overridden_options(own: MasterOptions, inner_options: list[Options]) -> None:

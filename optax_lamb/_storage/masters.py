@@ -70,7 +70,7 @@ class MasterCodec:
     update_dtype: np.dtype | None = None  # None is the parameter's own.
     dithers: bool = False
     # True keeps every bit of a parameter whose step is zero, even if its master would round to
-    # another value, as a loaded one may. A CPU must then store the steps.
+    # another value, as a loaded one may. A CPU must then store the steps, which is slow.
     freezes: bool = False
 
     option: ClassVar[str | None] = None  # The value of `master_weights` that asks for it.

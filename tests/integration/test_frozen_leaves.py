@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import optax_lamb as ol
-from helpers import BF16, assert_close, assert_same_bits, masters, random_tree, run
+from helpers import BF16, assert_close, assert_same_bits, masters, random_tree, run, stepper
 
 FROZEN = {"base": True, "adapter": False}
 ADAPTER = random_tree(0, BF16, {"adapter": (4, 8)})
@@ -107,3 +107,11 @@ def test_so_do_leaves_and_elements_that_are_frozen_inside_the_wrapper(storage, d
         (params["base"], masters((params, state))["base"]),
     )
     assert ((after[0]["adapter"] != params["adapter"]) == is_trained).all()
+
+
+def test_that_costs_the_trained_leaves_no_scratch_memory():
+    params = dict.fromkeys(FROZEN, jax.ShapeDtypeStruct((256, 256), BF16))
+    tx = ol.with_master_weights(frozen(optax.adamw(0.1)))
+    step = jax.jit(stepper(tx), donate_argnums=(0, 1))
+    program = step.lower(params, jax.eval_shape(tx.init, params), params).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 4 * 256 * 256  # One float32 step.
