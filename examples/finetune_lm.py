@@ -312,10 +312,8 @@ def settings_of(args: argparse.Namespace, source: Source, text: Text) -> dict[st
     }
 
 
-def main(argv: list[str] | None = None) -> None:
-    args, mesh = argument_parser().parse_args(argv), Mesh(jax.devices(), ("data",))
-    source, text = read_inputs(args, reading := Reading.of(args.out))
-    settings = settings_of(args, source, text) | reading.settings()
+def run(args: argparse.Namespace, source: Source, text: Text, settings: dict[str, Any]) -> None:
+    mesh = Mesh(jax.devices(), ("data",))
     resuming.check_folder(args.out, settings, checkpoints := args.out / "checkpoints" / args.mode)
     runs = plan_runs(args, source.config)
     resuming.require_room(args.out, fitting.disk_needed(list(runs.values())))
@@ -332,6 +330,13 @@ def main(argv: list[str] | None = None) -> None:
             export(args, source, text, model)
         del model  # Makes room for the next.
     plot(curves, args.out / ("comparison.png" if args.compare else "training.png"))
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = argument_parser().parse_args(argv)
+    source, text = read_inputs(args, reading := Reading.of(args.out))
+    with resuming.locked(args.out):
+        run(args, source, text, settings_of(args, source, text) | reading.settings())
 
 
 if __name__ == "__main__":

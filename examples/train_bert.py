@@ -153,15 +153,16 @@ def main(argv: list[str] | None = None) -> None:
     settings = {k: v for k, v in vars(args).items() if k not in free} | dataclasses.asdict(config)
     for name, arrays in (("text", [text.training]), ("model", jax.tree.leaves(weights))):
         settings[f"{name} hash"] = common.hash_of(arrays)
-    resuming.claim_folder(args.out, settings, args.out / "checkpoints")
-    # Two checkpoints of 14 bytes for each parameter, and an export of 4.
-    resuming.require_room(args.out, 32 * optax.tree.size(weights))
+    with resuming.locked(args.out):
+        resuming.claim_folder(args.out, settings, args.out / "checkpoints")
+        # Two checkpoints of 14 bytes for each parameter, and an export of 4.
+        resuming.require_room(args.out, 32 * optax.tree.size(weights))
 
-    masters, history = train(args, config, weights, text)
-    print("Held-out loss: {:.4f} -> {:.4f}".format(*history["held_out"]))
-    source.save(args.out / "model", masters)
-    print(f"Saved float32 weights in {args.out / 'model'}")
-    plot(history, args.out / "training.png")
+        masters, history = train(args, config, weights, text)
+        print("Held-out loss: {:.4f} -> {:.4f}".format(*history["held_out"]))
+        source.save(args.out / "model", masters)
+        print(f"Saved float32 weights in {args.out / 'model'}")
+        plot(history, args.out / "training.png")
 
 
 if __name__ == "__main__":

@@ -74,6 +74,8 @@ def read_sequences(path: Path | None) -> tuple[int, np.ndarray, np.ndarray]:
         text = path.read_text(encoding="utf-8-sig") if path else "\n".join(topics.values())
     except (OSError, UnicodeDecodeError) as error:
         raise SystemExit(f"Cannot read --text {path}: {error}. Give a UTF-8 file.") from None
+    if "\0" in text:
+        raise SystemExit(f"--text {path} has NUL characters, as UTF-16 does. Save it as UTF-8.")
     if (count := len(text) // (CONTEXT + 1)) < 10:
         raise SystemExit(
             f"--text {path} is too short. Give {10 * (CONTEXT + 1)} characters or more."

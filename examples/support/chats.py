@@ -70,6 +70,10 @@ def _entries(path: Path) -> Iterator[tuple[str, Any]]:
 
 def _cleaned(entry: Any) -> Chat:
     """The chat in the one form that templates expect."""
+    if isinstance(entry, list) and any(isinstance(x, dict) and "messages" in x for x in entry):
+        raise ValueError("it is an array. Put one chat on each line, or name the file .json.")
+    if half := re.search("[\ud800-\udfff]", json.dumps(entry, ensure_ascii=False)):
+        raise ValueError(f"it has the lone surrogate {half[0]!a}, which is half of a character.")
     if not isinstance(entry, dict) or not isinstance(entry.get("messages"), list):
         found = [x for key, x in _OTHER_FORMATS.items() if isinstance(entry, dict) and key in entry]
         cause = f"it is {found[0]}, with" if found else "it has"

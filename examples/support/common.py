@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -33,6 +34,13 @@ def read_text(path: Path | None) -> str:
         ) from None
     except UnicodeDecodeError:
         raise SystemExit(f"--text {path} is not UTF-8. Save it as UTF-8 and try again.") from None
+    if "\0" in text:
+        raise SystemExit(f"--text {path} has NUL characters, as UTF-16 does. Save it as UTF-8.")
+    if re.match(r'\s*\[?\s*\{.{0,10000}?"messages"\s*:\s*\[', text, re.DOTALL):
+        raise SystemExit(
+            f"--text {path} holds chats in JSON, and would be read as plain text. For "
+            "finetune_lm.py, give it a name that ends in .jsonl, or in .json for one array."
+        )
     if not text.strip():
         raise SystemExit(f"--text {path} is empty. Give a file with some text in it.")
     return text

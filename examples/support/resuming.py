@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
+import filelock
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
@@ -19,12 +20,33 @@ from support import common
 
 SAVED_GB_AT_A_TIME = 8
 _DRAFT = "settings.partial"  # The settings get their real name only once they are written whole.
+_LOCK = "run.lock"
+
+
+@contextlib.contextmanager
+def locked(out: Path) -> Iterator[None]:
+    """Keeps any other run out of the folder. A run that is killed releases it too."""
+    saved_settings(out)  # A folder of other files is refused before anything is written there.
+    lock = filelock.FileLock(out / _LOCK, blocking=False)
+    with common.writing(out):
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise SystemExit(
+                f"Another run is using --out {out}. Wait for it, or give another --out."
+            ) from None
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):  # Windows cannot delete a file that is open.
+            (out / _LOCK).unlink()
+        lock.release()
 
 
 def saved_settings(out: Path) -> dict[str, Any] | None:
     """The settings of the run in `out`. None if the folder is new, or has nothing to lose."""
     common.make_folder(out)
-    if all(x.name == _DRAFT for x in out.iterdir()):
+    if all(x.name in (_DRAFT, _LOCK) for x in out.iterdir()):
         return None
     try:
         saved = json.loads((out / "settings.json").read_bytes())

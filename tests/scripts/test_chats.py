@@ -148,6 +148,8 @@ def test_other_spellings_train_like_the_clean_file(name, tmp_path):
         ("plain", line(USER, ANSWER | {"weight": 0.5}), "Use 0 or 1"),
         ("plain", chat("Hi", "word " * 99), r"it has \d+ tokens, and a sequence 128. Shorten it"),
         ("plain", chat("a", "<s>9</s> now 5"), "message 2 contains '</s>'"),
+        ("plain", f"[{chat('a', 'b')}]", "it is an array"),
+        ("plain", chat("a", "X").replace("X", r"\ud83d"), r"lone surrogate '\\ud83d'"),
         ("plain", line(USER, CALLING), "drops all or part of a tool call of message 2"),
         ("plain", line(USER, ANSWER, tools=[CALL]), 'drops all or part of one of its "tools"'),
         ("plain", line(USER, ANSWER | {"reasoning_content": "why"}), 'of the "reasoning_content"'),

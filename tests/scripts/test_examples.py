@@ -107,6 +107,7 @@ def test_a_windows_file_reads_like_a_clean_one(tmp_path):
         (None, "Cannot read"),
         (b" \n", "is empty|too short"),
         (b"caf\xe9", "UTF-8"),
+        ("abc".encode("utf-16-le"), "NUL characters"),
         (b"abc", "too short"),
     ],
 )
@@ -118,6 +119,19 @@ def test_a_bad_text_gets_a_clear_message(content, message, tmp_path):
         train_transformer.main(["--text", str(path)])
     with pytest.raises(SystemExit, match=message):
         common.split_sequences(np.array(list(common.read_text(path))), 4, "characters")
+
+
+MISREAD = {
+    "NUL characters, as UTF-16": TEXT.encode("ascii", "ignore").decode().encode("utf-16-le"),
+    "holds chats": b'{"messages": [{"role": "user", "content": "Hi"}]}\n' * 99,
+}
+
+
+@pytest.mark.parametrize("message", MISREAD)
+def test_a_file_that_only_looks_like_a_text_is_refused(message, tmp_path):
+    (path := tmp_path / "chats.jsonl.txt").write_bytes(MISREAD[message])
+    with pytest.raises(SystemExit, match=message):
+        common.read_text(path)
 
 
 def run_alone(name, folder):

@@ -540,3 +540,19 @@ def test_a_truncated_checkpoint_gets_a_message(tmp_path, pattern):
         resuming.Checkpoints(tmp_path) as checkpoints,
     ):
         checkpoints.restore({"w": jnp.zeros(1000)})
+
+
+def test_a_second_run_on_a_folder_is_refused_before_the_firsts_checkpoint(folder, tmp_path):
+    (other := tmp_path / "other").write_text(TEXT.replace("cat", "mat"), encoding="utf-8")
+    out, train, refusals = tmp_path / "run", finetune_lm.train, []
+
+    def with_a_second_run(*arguments):
+        with pytest.raises(SystemExit, match="Another run is using --out") as refusal:
+            finetune_lm.main(flags(folder, out, "--text", other))
+        refusals.append(refusal)
+        return train(*arguments)
+
+    with mock.patch.object(finetune_lm, "train", with_a_second_run):
+        printed(flags(folder, out))
+    assert refusals and not (out / "run.lock").exists()
+    assert_same_bits(weights(out), weights(folder / "run"))
