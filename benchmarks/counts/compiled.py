@@ -99,10 +99,15 @@ def lower_for(target: str, jitted: Any, args: Any, spec: Callable[..., Any] | No
     return jitted.lower(*jax.tree.map_with_path(place, args))
 
 
+def for_counting(lowered: Any, options: dict[str, Any], **placement: Any) -> Any:
+    """Compiles a program of which only `as_text` and `memory_analysis` will be called."""
+    return lowered.compile(options, **placement)
+
+
 def compile_for(
     target: str, jitted: Any, args: Any, spec: Callable[..., Any] | None = None, **more: Any
 ) -> Any:
-    return lower_for(target, jitted, args, spec).compile(OPTIONS.get(target, {}) | more)
+    return for_counting(lower_for(target, jitted, args, spec), OPTIONS.get(target, {}) | more)
 
 
 def compile_with_host_memory(traced: jax.stages.Traced) -> Any:
@@ -114,7 +119,7 @@ def compile_with_host_memory(traced: jax.stages.Traced) -> Any:
     found = tuple(devices("h100", several=False).ravel())
     lowered: Any = traced.lower(lowering_platforms=("cuda",))
     lowered._lowering.compile_args["backend"] = found[0].client
-    return lowered.compile(OPTIONS["h100"] | WITH_CUBLAS, device_assignment=found)
+    return for_counting(lowered, OPTIONS["h100"] | WITH_CUBLAS, device_assignment=found)
 
 
 def counts(program: Any, shapes: workloads.Shapes, computation: str = "ENTRY") -> dict[str, Any]:

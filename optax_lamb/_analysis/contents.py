@@ -17,10 +17,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from optax_lamb._analysis.programs import (
-    Program,
     TracedUpdate,
-    called_programs,
-    facts_of_results,
+    facts_through_calls,
     name_and_options,
 )
 from optax_lamb._base.arrays import is_traced
@@ -64,22 +62,12 @@ def of_updates(traced: TracedUpdate, of_grads: Content) -> dict[Path, Content]:
     by_tree = {"grads": of_grads, "params": Content.WEIGHT}
     inputs = [by_tree.get(slot.tree, Content.UNRELATED) for slot in traced.inputs]
 
-    @functools.cache  # A jitted function is called for many leaves.
-    def of_results(program: Program, *inputs: Content) -> list[Content]:
-        return facts_of_results(program, inputs, _of_constant, apply)
+    def as_operand(variable: Any, content: Content) -> Content:
+        is_new_mask = _has_dtype(variable, bool) and content not in _MASK | _FROM_UPDATE
+        return _MASK if is_new_mask else content
 
-    def apply(operation: JaxprEqn, inputs: list[Content]) -> list[Content]:
-        inputs = [
-            _MASK if _has_dtype(x, bool) and content not in _MASK | _FROM_UPDATE else content
-            for x, content in zip(operation.invars, inputs, strict=True)
-        ]
-        programs, picking = called_programs(operation)
-        if not programs:
-            return [_of_operation(operation, inputs)] * len(operation.outvars)
-        branches = [of_results(program, *inputs[picking:]) for program in programs]
-        return [_picked(choices, inputs[:picking]) for choices in zip(*branches, strict=True)]
-
-    results = zip(traced.results, of_results(traced.program, *inputs), strict=True)
+    rules = _of_constant, _of_operation, _picked, as_operand
+    results = zip(traced.results, facts_through_calls(traced.program, inputs, *rules), strict=True)
     return {slot.path: content for slot, content in results if slot.tree == "updates"}
 
 

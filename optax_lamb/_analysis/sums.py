@@ -4,14 +4,13 @@ The gradient already is a 16-bit value. So a term of less than half its ULP is r
 step, before a master could keep it. Scaling a gradient, as clipping does, loses no such term.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from optax_lamb._analysis.contents import is_masters_update
-from optax_lamb._analysis.programs import Program, TracedUpdate, called_programs, facts_of_results
+from optax_lamb._analysis.programs import TracedUpdate, facts_through_calls
 from optax_lamb._base.arrays import DTYPES_16BIT
 from optax_lamb._base.trees import Path
 
@@ -26,22 +25,14 @@ class _Origin(NamedTuple):
 
 
 def leaves_whose_decay_is_lost(traced: TracedUpdate) -> set[Path]:
-    @functools.cache  # A jitted function is called for many leaves.
-    def of_results(program: Program, *inputs: _Origin) -> list[_Origin]:
-        return facts_of_results(program, inputs, lambda _: _Origin(), apply)
-
-    def apply(operation: JaxprEqn, inputs: list[_Origin]) -> list[_Origin]:
-        programs, picking = called_programs(operation)
-        if not programs:
-            return [_of_operation(operation, inputs)] * len(operation.outvars)
-        branches = [of_results(program, *inputs[picking:]) for program in programs]
-        return [_joined(*choices) for choices in zip(*branches, strict=True)]
-
     inputs = [
         _Origin(*(frozenset([x.path] if x.tree == tree else []) for tree in ("grads", "params")))
         for x in traced.inputs
     ]
-    return set(_joined(*of_results(traced.program, *inputs)).lost_terms)
+    results = facts_through_calls(
+        traced.program, inputs, lambda _: _Origin(), _of_operation, lambda each, _: _joined(*each)
+    )
+    return set(_joined(*results).lost_terms)
 
 
 def _of_operation(operation: JaxprEqn, inputs: list[_Origin]) -> _Origin:

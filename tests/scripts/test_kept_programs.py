@@ -3,9 +3,12 @@
 import os
 import subprocess
 
+import jax
+import jax.numpy as jnp
 import pytest
 
 import kept_programs
+from benchmarks.counts import compiled
 from kept_programs import Store
 
 DAMAGE = {
@@ -59,3 +62,24 @@ def test_a_new_process_loads_a_program_unless_it_has_changed(tmp_path):
     first, again, changed = run(2), run(2), run(3)
     assert first == again and first[0] == 14 and len(first[1]) == 1
     assert changed[0] == 21 and changed[1] > first[1]
+
+
+def test_a_program_for_an_h100_is_described_again_only_if_nothing_has_changed(tmp_path, h100):
+    compilations = []
+
+    def compile_(lowered, options):
+        compilations.append(lowered.compile(options))
+        return compilations[-1]
+
+    def described(factor, device="one", **options):
+        lowered = compiled.lower_for("h100", jax.jit(lambda x: x * factor), [jnp.ones(9)])
+        recall = kept_programs.keeping_descriptions(Store(tmp_path), compile_, device)
+        return recall(lowered, compiled.OPTIONS["h100"] | options)
+
+    described(2)
+    again, (first,) = described(2), compilations
+    assert again.as_text() == first.as_text()
+    assert again.memory_analysis().output_size_in_bytes == 9 * 4
+    assert "constant(3)" in described(3).as_text()
+    described(2, "another"), described(2, **compiled.WITH_CUBLAS)
+    assert len(compilations) == 4

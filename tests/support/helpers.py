@@ -180,10 +180,11 @@ def most_live_bytes(function):
 
     def count(*_):
         nonlocal most, latest_ids
-        new = {id(x): x for x in jax.live_arrays() if id(x) not in old}
-        if new.keys() != latest_ids:
-            live = sum(x for at, x in buffers(new.values()).items() if at not in old_buffers)
-            most, latest_ids = max(most, live), set(new)
+        arrays = jax.live_arrays()
+        if (ids := list(map(id, arrays))) != latest_ids:
+            new = buffers(x for x in arrays if id(x) not in old)
+            live = sum(size for at, size in new.items() if at not in old_buffers)
+            most, latest_ids = max(most, live), ids
         return count
 
     def on_call(frame, *_):

@@ -9,16 +9,20 @@ Run as a script, this runs another script with the same store: `kept_programs.py
 
 import contextlib
 import hashlib
+import json
 import os
 import runpy
 import sys
 import time
+import types
+import zlib
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
 import platformdirs
-from jax._src import compilation_cache
+from jax._src import compilation_cache, compiler
 
 FOLDER = Path(os.environ.get("TEST_PROGRAMS") or platformdirs.user_cache_dir("optax-lamb-tests"))
 KEPT_SECONDS = 14 * 24 * 3600
@@ -72,6 +76,43 @@ def use(store):
     jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     compilation_cache._get_cache = lambda backend: store if backend.platform == "cpu" else None
+
+
+class _AlreadyKept(Exception):
+    """Ends a compilation before it starts."""
+
+
+def keeping_descriptions(store, compile_, device_description):
+    """`compile_`, for programs that are only read. Their text and their memory are kept."""
+
+    def compile_or_recall(*args, **kwargs):
+        keys, original = [], compiler.compile_or_get_cached
+
+        def look_up(backend, module, devices, options, *others):
+            key = compilation_cache.get_cache_key(module, devices, options, backend)
+            keys.append(f"description {device_description} {key}")
+            if description := store.get(keys[0]):
+                raise _AlreadyKept(description)
+            return original(backend, module, devices, options, *others)
+
+        try:
+            with mock.patch.object(compiler, "compile_or_get_cached", look_up):
+                description = _describe(compile_(*args, **kwargs))
+            for key in keys:  # There is none if this process has compiled it before.
+                store.put(key, description)
+        except _AlreadyKept as kept:
+            (description,) = kept.args
+        text, sizes = json.loads(zlib.decompress(description))
+        memory = types.SimpleNamespace(**sizes)
+        return types.SimpleNamespace(as_text=lambda: text, memory_analysis=lambda: memory)
+
+    return compile_or_recall
+
+
+def _describe(program):
+    memory = program.memory_analysis()
+    sizes = {name: getattr(memory, name) for name in dir(memory) if name.endswith("_in_bytes")}
+    return zlib.compress(json.dumps([program.as_text(), sizes]).encode(), level=1)
 
 
 def python(script, *arguments):
