@@ -14,6 +14,8 @@ import optax_lamb
 
 STACKINGS = ("scan", "axis-1", "list")
 TX = optax_lamb.adamw(1e-5, master_weights="split8", moment_dtype="packed2")
+# Otherwise XLA has only two transfers under way, unless they are slices on axis 0 in a loop.
+MANY_TRANSFERS = {"xla_gpu_experimental_parallel_async_compute_limit": 1000}
 _MESH = AbstractMesh((1,), ("data",), (AxisType.Auto,))
 _HEAD, _CHUNK = 128, 512  # The width of a head, and the tokens that attend or are scored at a time.
 
@@ -90,7 +92,7 @@ class Run(NamedTuple):
     is_layerwise: bool = True
     sequences: int = 1
     max_norm: float | None = None
-    offload: str | None = None  # What of the layers is in host memory: "state" or "all".
+    offload: str | None = None  # What is in host memory: "state" or "all".
     length: int = 4096
 
     def trainer(self) -> Any:
@@ -103,10 +105,8 @@ class Run(NamedTuple):
         tokens = _placed(tokens)
         if not self.is_layerwise:
             return _placed(params), _placed(jax.eval_shape(TX.init, params)), tokens
-        shared, layers = jax.eval_shape(self.trainer().init, params, tokens)
-        state = optax_lamb.LayerwiseState(_placed(shared), _placed(layers, bool(self.offload)))
-        params = _placed(params) | {"layers": _placed(params["layers"], self.offload == "all")}
-        return params, state, tokens
+        state = jax.eval_shape(self.trainer().init, params, tokens)
+        return _placed(params, self.offload == "all"), _placed(state, bool(self.offload)), tokens
 
     def trace(self, arguments: Any = None) -> jax.stages.Traced:
         def standard_step(params: Any, state: Any, tokens: jax.Array) -> Any:
@@ -118,11 +118,13 @@ class Run(NamedTuple):
 
         arguments = arguments or self.arguments()
         layout = jax.tree.map(lambda x: x.sharding, arguments)
+        is_scanned = getattr(self.model, "stacking", "scan") == "scan"
         step = jax.jit(
             self.trainer().step if self.is_layerwise else standard_step,
             in_shardings=layout,
             out_shardings=(*layout[:2], None),
             donate_argnums=(0, 1),
+            compiler_options=MANY_TRANSFERS if self.offload and not is_scanned else None,
         )
         return step.trace(*arguments)
 

@@ -15,6 +15,7 @@ from optax_lamb._format import (
     TrustRatioState,
 )
 from optax_lamb._lamb import lamb
+from optax_lamb._layerwise.streamed import streamed
 from optax_lamb._layerwise.trainer import layerwise
 from optax_lamb._loss_scaling import with_loss_scaling
 from optax_lamb._master import with_master_weights
@@ -49,6 +50,7 @@ __all__ = [
     "scale_by_adam",
     "scale_by_trust_ratio",
     "set_master_params",
+    "streamed",
     "tree_norms",
     "trust_ratios",
     "with_loss_scaling",

@@ -38,7 +38,7 @@ class ManyLeaves(NamedTuple):
 
 
 MODELS: dict[str, Any] = {x: LLAMA_8B._replace(stacking=x) for x in STACKINGS}
-MODELS["300-leaves"] = ManyLeaves(300)
+MODELS |= {f"{x}-leaves": ManyLeaves(x) for x in (100, 300)}
 
 
 def cost(run: Run) -> tuple[float, float]:
@@ -54,10 +54,12 @@ def main(argv: list[str] | None = None) -> None:
     parser = workloads.argument_parser(__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--max-norm", type=float)
+    parser.add_argument("--offload", choices=["state", "all"])
     args = parser.parse_args(argv)
     rows = []
     for name in args.models:
-        standard, ours = (cost(Run(MODELS[name], x, max_norm=args.max_norm)) for x in (False, True))
+        run = Run(MODELS[name], max_norm=args.max_norm, offload=args.offload)
+        standard, ours = cost(run._replace(is_layerwise=False, offload=None)), cost(run)
         peaks = {"model": name, "standard GB": standard[0], "layerwise GB": ours[0]}
         rows.append(peaks | {"standard s": standard[1], "ratio of times": ours[1] / standard[1]})
     workloads.print_table("Llama-3-8B with 3-byte AdamW, at 4,096 tokens", rows)

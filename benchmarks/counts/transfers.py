@@ -30,7 +30,7 @@ class Operation(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """One slice of a host array, in one place of the program."""
+    """A host array or one slice of it, in one place of the program."""
 
     to_host: bool
     size: int  # In bytes.
@@ -80,6 +80,8 @@ class Program:
                 yield Event(x.name, flops=2 * summed * math.prod(_shape(x.type)))
 
     def _transfer(self, start: Operation) -> Transfer:
+        if start.opcode == "copy-start":  # Its type begins with that of the copy.
+            return Transfer(HOST in start.type.split("}")[0], _bytes(start.type[1:]), 0, 0)
         inner = self.computations[start.attribute(r"calls=([^\s,]+)") or ""]
         (x,) = (x for x in inner.values() if x.opcode.endswith("slice"))
         to_host = x.opcode == "dynamic-update-slice"

@@ -9,6 +9,7 @@ from optax_lamb._layerwise.operations import Value
 from optax_lamb._layerwise.stages import Plan, Stage
 
 _LARGE_MODEL = 10**9  # In bytes of gradients. Below that, the user's memory is hardly at stake.
+_NUMBER_THEM = "Scan over stacked layers, or number them in the tree, as in `layers/3/kernel`."
 
 
 def describe(plan: Plan, micro_batches: int) -> str:
@@ -29,13 +30,24 @@ def describe(plan: Plan, micro_batches: int) -> str:
 def warn_if_little_is_saved(plan: Plan) -> None:
     total = plan.program.size([x for x in plan.program.params if x in plan.active])
     if total >= _LARGE_MODEL and (held := max(_held_gradients(plan))) > total / 2:
-        unnumbered = (
-            "Scan over stacked layers, or number them in the tree, as in `layers/3/kernel`."
-        )
         warnings.warn(
             f"`layerwise` saves little memory: one stage holds {_in_words(held)} of the "
-            f"{_in_words(total)} of gradients. {' '.join(_reasons(plan) or [unnumbered])} "
+            f"{_in_words(total)} of gradients. {' '.join(_reasons(plan) or [_NUMBER_THEM])} "
             "`trainer.describe` lists the stages.",
+            stacklevel=4,
+        )
+
+
+def warn_if_little_is_streamed(plan: Plan) -> None:
+    """For `streamed`, whose weights are the arrays on the host."""
+    leaves = {x for x in plan.program.weights if x < len(plan.program.paths)}
+    total = plan.program.size(leaves)
+    largest = max((leaves & set(x.forward.weights) for x in plan.stages), key=plan.program.size)
+    if total >= _LARGE_MODEL and (held := plan.program.size(largest)) > total / 2:
+        warnings.warn(
+            f"`streamed` brings {_in_words(held)} of the {_in_words(total)} on the host to the "
+            f"device at once: {_names(plan, largest)}. {_NUMBER_THEM} Cast or reshape a layer's "
+            "weights within any loop that uses them.",
             stacklevel=4,
         )
 

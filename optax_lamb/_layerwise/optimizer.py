@@ -19,12 +19,12 @@ import optax
 from jax import Array, lax
 
 from optax_lamb._analysis.dependence import is_kept_once
-from optax_lamb._base.arrays import in_memory_of, is_trainable, on_device, on_host
+from optax_lamb._base.arrays import is_trainable, on_device
 from optax_lamb._base.trees import Params, Path, Tree, prefixes, refilled, with_paths
-from optax_lamb._base.xla_hints import by_platform, following_sharding, opaque
+from optax_lamb._base.xla_hints import by_platform, following_sharding
 from optax_lamb._format import LayerwiseState, TrustRatioState
 from optax_lamb._layerwise import keys
-from optax_lamb._layerwise.streaming import Arrays, Stack, joined, read_layers
+from optax_lamb._layerwise.streaming import Arrays, Stack
 from optax_lamb._state.entries import Entry, describe_by_field
 from optax_lamb._step.skipping import update_unless
 
@@ -44,8 +44,9 @@ class Optimizer:
         self.tx, self.axes = tx, axes
         leaves, self._structure = jax.tree.flatten(params)
         self.depths = {leaf: leaves[leaf].shape[axis] for leaf, axis in axes.items()}
-        self.shapes: Arrays = jax.eval_shape(self._as_seen, dict(enumerate(leaves)))
+        self.shapes: Arrays = jax.eval_shape(self.as_seen, dict(enumerate(leaves)))
         self.common_places = self.places_for([])
+        self._parts: dict[tuple[tuple[int, ...], bool], Part] = {}
 
     def masked(self, leaves: Arrays) -> Tree:
         """The user's tree, with only these leaves in it."""
@@ -57,6 +58,9 @@ class Optimizer:
         shapes = self.masked({leaf: self.shapes[leaf] for leaf in leaves})
         return {x.place for x in describe_by_field(jax.eval_shape(self.tx.init, shapes), shapes)}
 
+    def is_common(self, place: Path) -> bool:
+        return place[1:] in self.common_places
+
     def by_depth(self, leaves: Iterable[int]) -> dict[int | None, list[int]]:
         """The leaves that can be one part. Those that are not stacked come under None."""
         groups: dict[int | None, list[int]] = {}
@@ -64,22 +68,10 @@ class Optimizer:
             groups.setdefault(self.depths.get(leaf), []).append(leaf)
         return groups
 
-    def init(self, params: Tree, offload: bool) -> LayerwiseState:
-        leaves = dict(enumerate(jax.tree.leaves(params)))
-        shared = self._as_seen({i: x for i, x in leaves.items() if i not in self.axes})
-        whole = Part(self, list(self.axes), is_stacked=True)
-        # XLA keeps only the small arrays of this, since the loops below replace all others.
-        first_layer = whole.init(self._as_seen({i: leaves[i] for i in self.axes}))
-        arrays = {
-            k: whole.for_all_layers(k, x) for k, x in first_layer.items() if k not in whole.own
-        }
-        if offload:
-            arrays = {k: on_host(x) if x.ndim else x for k, x in arrays.items()}
-        for depth, group in self.by_depth(self.axes).items():
-            assert depth
-            arrays |= self._init_stacks(Part(self, group, is_stacked=True), leaves, depth, offload)
-        layers_state = refilled(whole.template, [arrays[place] for place in whole.entries])
-        return LayerwiseState(self.init_part(shared), layers_state)
+    def part(self, leaves: Iterable[int], is_stacked: bool) -> "Part":
+        if (key := (tuple(sorted(leaves)), is_stacked)) not in self._parts:
+            self._parts[key] = Part(self, list(key[0]), is_stacked)
+        return self._parts[key]
 
     def init_part(self, weights: Arrays) -> Tree:
         params = self.masked(weights)
@@ -97,32 +89,19 @@ class Optimizer:
         """The new common arrays. They depend on no gradient, so a step of no leaves gives them."""
         new: Arrays = {}
         for is_stacked in (False, True):
-            part = Part(self, [], is_stacked)
+            part = self.part([], is_stacked)
             kept = [k for k in part.entries if k in state and k not in part.logs]
             old = part.init({}) | {k: part.for_one_layer(k, state[k]) for k in kept}
             _, stepped = part.step({}, {}, old, skip, extra_args)
-            new |= {k: in_memory_of(part.for_all_layers(k, stepped[k]), state[k]) for k in kept}
+            new |= {k: part.for_all_layers(k, stepped[k]) for k in kept}
         return new
 
-    def _as_seen(self, leaves: Arrays) -> Arrays:
+    def as_seen(self, leaves: Arrays) -> Arrays:
+        """As `tx` gets them: on the device, and only the first layer of a stack."""
         return {
             i: Stack(x, self.axes[i]).layer(0) if i in self.axes else on_device(x)
             for i, x in keys.hidden(leaves).items()
         }
-
-    def _init_stacks(self, part: "Part", leaves: Arrays, depth: int, offload: bool) -> Arrays:
-        """Makes their state a layer at a time, so that the device need never hold it all."""
-
-        def of_layer(_: None, weights: Arrays) -> tuple[None, Arrays]:
-            arrays = {k: x for k, x in part.init(weights).items() if k in part.own}
-            # An array is stacked on axis 0 by the loop itself.
-            arrays = {k: x[0] if part.axis_of(k) == 0 else x for k, x in arrays.items()}
-            # Without the barrier, XLA would copy equal arrays from host to host.
-            return None, jax.tree.map(on_host, opaque(arrays)) if offload else arrays
-
-        stacks = {i: Stack(keys.hidden(leaves[i]), self.axes[i]) for i in part.leaves}
-        _, arrays = read_layers(of_layer, None, stacks, depth)
-        return {k: joined(x, axis) if (axis := part.axis_of(k)) else x for k, x in arrays.items()}
 
 
 class Part:
@@ -136,7 +115,7 @@ class Part:
     """
 
     def __init__(self, optimizer: Optimizer, leaves: list[int], is_stacked: bool) -> None:
-        self._optimizer, self.leaves = optimizer, sorted(leaves)
+        self._optimizer, self.leaves = optimizer, leaves
         self._is_stacked = is_stacked and bool(optimizer.axes)
         shapes = optimizer.masked({i: optimizer.shapes[i] for i in leaves})
         self.template = jax.eval_shape(optimizer.tx.init, shapes)
@@ -167,17 +146,20 @@ class Part:
             return self._optimizer.axes[leaf]
         return 0 if entry.path and entry.value.shape[:1] == (1,) else None
 
+    def as_slice(self, place: Path, x: Array) -> Array:
+        """One layer's array, with an axis for the layers."""
+        return x[None] if self.axis_of(place) is None else x
+
     def for_all_layers(self, place: Path, x: Array) -> Array:
         """An array that is the same for all layers, as it is saved: with a row for each of them."""
         if not self._is_stacked or self._is_kept_once(place):
             return x
-        row = x if self.axis_of(place) == 0 else x[None]
-        return jnp.repeat(row, max(self._optimizer.depths.values()), 0)
+        return jnp.repeat(self.as_slice(place, x), max(self._optimizer.depths.values()), 0)
 
     def for_one_layer(self, place: Path, saved: Array) -> Array:
         if not self._is_stacked or self._is_kept_once(place):
             return on_device(saved)
-        return on_device(saved)[:1] if self.axis_of(place) == 0 else on_device(saved)[0]
+        return saved[:1] if self.axis_of(place) == 0 else saved[0]
 
     def read(self, state: Arrays) -> tuple[Arrays, Arrays]:
         """This part's arrays in the `state`: those that it changes, and the others."""
@@ -190,7 +172,7 @@ class Part:
         changed = {k: state[k] for k in self.own}
         others = {k: self.for_one_layer(k, state[k]) for k in self.entries if k not in self.own}
         for ratios, ids, columns in self._columns_of_logs(state):
-            changed[ratios] = on_device(state[ratios])[self._rows()][..., columns]
+            changed[ratios] = state[ratios][self._rows()][..., columns]
             others[ids] = others[ids][columns]
             del others[ratios]
         misfits = [k for k, x in others.items() if x.shape != self.entries[k].value.shape]
@@ -202,12 +184,11 @@ class Part:
         return changed, others
 
     def written(self, state: Arrays, new: Arrays) -> Arrays:
-        """The `new` arrays that are not common, in the shapes and the memory of the `state`."""
-        common = self._optimizer.common_places
-        arrays = {k: x for k, x in new.items() if k[1:] not in common}
+        """The `new` arrays that are not common, in the shapes that they have in the `state`."""
+        arrays = {k: x for k, x in new.items() if not self._optimizer.is_common(k)}
         for ratios, _, columns in self._columns_of_logs(state):
-            arrays[ratios] = on_device(state[ratios]).at[*self._rows(), columns].set(new[ratios])
-        return {k: in_memory_of(x, state[k]) for k, x in arrays.items()}
+            arrays[ratios] = state[ratios].at[*self._rows(), columns].set(new[ratios])
+        return arrays
 
     def step(
         self,
@@ -251,7 +232,7 @@ class Part:
             plain=lambda: step(skip),
             cpu=lambda: lax.cond(skip, lambda: (weights, state), lambda: step(None)),
         )
-        slices = {k: new[k][None] if k in lacks_axis else new[k] for k in slices}
+        slices = {k: self.as_slice(k, new[k]) for k in slices}
         return weights, slices, {k: new[k] for k in others}
 
     def _shared_with_other_leaves(self) -> list[Path]:

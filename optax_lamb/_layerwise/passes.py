@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optax_lamb._base.arrays import on_device, sharded_like, varying_along, varying_axes, widen
+from optax_lamb._base.arrays import sharded_like, varying_along, varying_axes, widen
 from optax_lamb._base.trees import Tree
 from optax_lamb._base.xla_hints import opaque, together
 from optax_lamb._layerwise.batches import MicroBatches, Values
@@ -109,16 +109,6 @@ class Passes(NamedTuple):
             return lax.scan(function, carry, jnp.array(list(which or range(self.batches.count))))
         carry, result = function(carry, 0)
         return carry, jax.tree.map(lambda x: jnp.expand_dims(x, 0), result)
-
-
-def load(piece: Piece, values: Values, after: Tree = None) -> tuple[Values, Tree]:
-    """The inputs of a piece, on the device, and `after`.
-
-    The barrier keeps XLA from fetching or gathering the weights early. It also keeps XLA from
-    reusing the forward pass, which would keep the activations of all stages.
-    """
-    inputs, after = together({x: values[x] for x in piece.inputs}, after)
-    return jax.tree.map(on_device, inputs), after
 
 
 def added(sums: Values, terms: Values) -> Values:

@@ -83,9 +83,14 @@ class Program:
             return outputs
         if self._body is None and name != "scan":
             self._note_hidden(self._inputs_as_long_as_a_scan(equation, inputs), name)
-        operation = operations.from_equation(equation, inputs, outputs)
-        self._add(operation, may_repeat=_may_repeat(operation, equation))
+        operation = self._as_operation(equation, inputs, outputs)
+        self._add(operation, may_repeat=_may_repeat(operation))
         return outputs
+
+    def _as_operation(
+        self, equation: JaxprEqn, inputs: list[Value], outputs: list[Value]
+    ) -> Operation:
+        return operations.from_equation(equation, inputs, outputs)
 
     def _should_inline(self, equation: JaxprEqn, inputs: list[Value]) -> bool:
         """A `jax.checkpoint` within a layer stays, since it saves memory there."""
@@ -96,9 +101,12 @@ class Program:
             return True
         if self._body is not None:
             return False
-        leaves = frozenset[Value]().union(*(self.weights.get(x, ()) for x in inputs))
         if name in programs.JITS:
-            return bool(leaves) or any(x in self.params for x in inputs)
+            return any(self.weights.get(x) or x in self.params for x in inputs)
+        return self._holds_layers(equation, inputs)
+
+    def _holds_layers(self, equation: JaxprEqn, inputs: list[Value]) -> bool:
+        leaves = frozenset[Value]().union(*(self.weights.get(x, ()) for x in inputs))
         groups = {self.groups[x] for x in leaves if x in self.groups}
         return len(groups) > 1 or bool(self._inputs_as_long_as_a_scan(equation, inputs))
 
@@ -115,19 +123,16 @@ class Program:
             self.hidden_stacks |= dict.fromkeys(self.weights.get(weight, ()), obstacle)
 
     def _open_scan(self, equation: JaxprEqn, inputs: list[Value], outputs: list[Value]) -> bool:
-        """Adds a scan with its body in the open, if any leaf is stacked for it."""
+        """Adds a scan with its body in the open, if any weights are stacked for it."""
         body, depth = equation.params["jaxpr"], equation.params["length"]
-        # A scan takes its constants, its carries and its stacks, and returns carries and stacks.
-        # Only a stack has one axis fewer in the body.
-        stack_count = _count_stacks(equation.invars, body.in_avals)
-        carry_count = len(outputs) - _count_stacks(equation.outvars, body.out_avals)
-        stacks_start = len(inputs) - stack_count
-        carries_start = stacks_start - carry_count
+        carries_start, stacks_start = parts_of_scan(equation)
+        carry_count = stacks_start - carries_start
         origins = [self._origin(x) for x in inputs[stacks_start:]]
         for origin, _, _ in origins:
             if origin in self.repeated and (obstacle := self.repeated[origin].equation):
                 self._note_hidden([origin], name_and_options(obstacle)[0])
-        if not depth or not any(origin in self.params for origin, _, _ in origins):
+        inputs_of_loss = (x for x, _, _ in origins if x < len(self.paths))
+        if not depth or not any(x in self.weights or x in self.params for x in inputs_of_loss):
             return False
         self.axes = {x: axis for x, axis, _ in origins if x in self.params} | self.axes
 
@@ -229,15 +234,28 @@ class Program:
             self.operations.append(operation)
 
 
-def _may_repeat(operation: Operation, equation: JaxprEqn) -> bool:
+def _may_repeat(operation: Operation) -> bool:
     """Whether it is right, and cheap, to compute it again in each stage.
 
     A custom VJP need not be linear, so it must get its whole cotangent at once. Keys are split one
     from another, and each layer would repeat the splits of all that come before it.
     """
+    if not (equation := operation.equation):
+        return False
     results: list[Any] = [x.aval for x in equation.outvars]
     makes_keys = any(jnp.issubdtype(x.dtype, jax.dtypes.prng_key) for x in results)
     return not (makes_keys or operation.has_callbacks or operations.has_custom_vjp(equation))
+
+
+def parts_of_scan(equation: JaxprEqn) -> tuple[int, int]:
+    """Where its carries and its stacks start among its inputs, which begin with its constants.
+
+    It returns its carries and then its stacks. Only a stack has one axis fewer in the body.
+    """
+    body = equation.params["jaxpr"]
+    stacks_start = len(equation.invars) - _count_stacks(equation.invars, body.in_avals)
+    carry_count = len(equation.outvars) - _count_stacks(equation.outvars, body.out_avals)
+    return stacks_start - carry_count, stacks_start
 
 
 def _count_stacks(outside: Sequence[Any], inside: Sequence[Any]) -> int:

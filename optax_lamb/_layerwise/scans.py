@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from optax_lamb._base.arrays import is_on_one_device, on_device, on_host
+from optax_lamb._base.arrays import is_on_one_device, on_host
 from optax_lamb._base.trees import Tree
 from optax_lamb._base.xla_hints import own_copy, together
 from optax_lamb._layerwise.batches import Values
@@ -38,12 +38,12 @@ class ScanPasses(NamedTuple):
     passes: Passes
     stage: Stage
     scan: Scan
-    values: Values
+    values: Values  # Only the stacks among them may be on the host.
 
     def forward(self, offload: bool) -> Values:
         """The scan's outputs, and under the number of each layer's input, those of all layers."""
         piece, scan = self.stage.forward, self.scan
-        constants = self._constants(piece)
+        constants = self.stage.whole_inputs(piece, self.values)
 
         def through_layer(carried: Values, layer: Values) -> tuple[Values, Values]:
             outputs = self.passes.forward(piece, constants | layer | carried)
@@ -64,7 +64,7 @@ class ScanPasses(NamedTuple):
         Returns the new gradients, the new weights and state, and the result for each layer.
         """
         piece, scan, gradients = self.stage.backward, self.scan, dict(gradients)
-        constants, parts = self._constants(piece), self.stage.streamed
+        constants, parts = self.stage.whole_inputs(piece, self.values), self.stage.streamed
         changed = {parts[leaf]: x for leaf, x in update.weights.items()}
         read = {k: x for k, x in self._stacks(piece).items() if k not in changed}
         read |= {
@@ -129,11 +129,6 @@ class ScanPasses(NamedTuple):
         of_constants = added(turn.of_constants, {x: found.pop(x) for x in turn.of_constants})
         changed = {parts[leaf]: x for leaf, x in weights.items()}, state
         return _Turn(of_carries, of_constants, {}, []), changed, (found, result)
-
-    def _constants(self, piece: Piece) -> Values:
-        """The inputs that are the same for every layer."""
-        own = {x.part for x in self.scan.inputs} | {x.before for x in self.scan.carries}
-        return {x: on_device(self.values[x]) for x in piece.inputs if x not in own}
 
     def _stacks(self, piece: Piece) -> Stacks:
         used = (x for x in self.scan.inputs if x.part in piece.inputs)

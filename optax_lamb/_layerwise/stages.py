@@ -7,8 +7,8 @@ so a poor one costs only memory. Everything here is plain data: nothing is trace
 
 import collections
 import itertools
-from collections.abc import Collection, Iterable, Sequence, Set
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from typing import Any, NamedTuple
 
 from optax_lamb._layerwise.operations import Operation, Scan, Value, is_float
 from optax_lamb._layerwise.program import Program
@@ -38,6 +38,12 @@ class Stage(NamedTuple):
     # The leaves that are stepped during the scan, each with the value that is one layer of it.
     streamed: dict[Value, Value]
     finished: list[Value]  # The other floats that no earlier stage reads in the backward pass.
+
+    def whole_inputs(self, piece: Piece, values: Mapping[Value, Any]) -> dict[Value, Any]:
+        """Those of the `values` that the piece reads whole. In a scan, they serve every layer."""
+        # The forward pass saves the carries of all layers under the number of one.
+        carries = {x.before for x in self.scan.carries} if self.scan else ()
+        return {x: values[x] for x in piece.inputs if x in values and x not in carries}
 
 
 class Plan(NamedTuple):
@@ -117,8 +123,9 @@ def _stage(
         outputs = [x.after for x in scan.carries] + [x.part for x in scan.outputs]
     else:
         outputs = [x for operation in operations for x in operation.outputs if x in wanted]
-    silent = [x.without_callbacks() for x in operations]
-    backward = _piece(program, silent, [x for x in outputs if x in active], active)
+    with_gradient = [x for x in outputs if x in active]
+    silent = [x.without_callbacks() for x in operations] if with_gradient else []
+    backward = _piece(program, silent, with_gradient, active)
     return Stage(_piece(program, operations, outputs, backward.varied), backward, scan, {}, [])
 
 
@@ -170,8 +177,11 @@ def _assign_leaves(program: Program, stages: list[Stage]) -> None:
         for value in stage.backward.weights:
             own = slices.get(value)
             readings[own.whole if own else value].append((stage, own))
+    # A leaf with no gradient may still decay. It is stepped where it is used, so that the leaves of
+    # a large tower do not all come to the device at once.
+    used_in = {x: stage for stage in reversed(stages) for x in stage.forward.weights}
     for leaf in (x for x in program.params if is_float(program.types[x])):
-        (stage, own), *others = readings[leaf] or [(stages[0], None)]
+        (stage, own), *others = readings[leaf] or [(used_in.get(leaf, stages[0]), None)]
         if own and own.axis == program.axes[leaf] and not others:
             stage.streamed[leaf] = own.part
         else:

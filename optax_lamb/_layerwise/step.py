@@ -1,25 +1,27 @@
 """The order of a step's work: forwards, and then backwards while the leaves are stepped."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from optax_lamb._analysis.dependence import Leaves
-from optax_lamb._base.arrays import in_memory_of, on_device
+from optax_lamb._base.arrays import in_memory_of, is_on_host, on_device
 from optax_lamb._base.formulas import Scalar, shrink_factor
 from optax_lamb._base.trees import Tree
 from optax_lamb._base.xla_hints import together
 from optax_lamb._clipping import rescaled
 from optax_lamb._layerwise import keys
 from optax_lamb._layerwise.batches import Values
+from optax_lamb._layerwise.forward import up_to_last_stage
 from optax_lamb._layerwise.optimizer import Optimizer, Part
-from optax_lamb._layerwise.passes import Passes, load
+from optax_lamb._layerwise.passes import Passes
 from optax_lamb._layerwise.scans import ScanPasses
-from optax_lamb._layerwise.stages import Plan
+from optax_lamb._layerwise.stages import Piece, Plan, Stage
 from optax_lamb._layerwise.streaming import Arrays, Stack, Stacks, Update, scan_layers
+from optax_lamb._layerwise.traffic import Traffic
 from optax_lamb._step.schedules import plain_norm
 
 
@@ -63,67 +65,81 @@ class Step(NamedTuple):
     max_norm: Scalar | None
     offload: bool
     extra_args: Mapping[str, object]
+    traffic: Traffic
 
     def take(self, weights: Values, state: Arrays) -> tuple[Values, Arrays, Report]:
-        """The new weights and state. The report's aux is a list of arrays."""
-        batches, factors = self.passes.batches, self.passes.loss_factors
-        values, last = self._forward(), self.plan.stages[-1]
+        """The new weights and state, each in its old memory. The report's aux is a list."""
+        common = {k: on_device(x) for k, x in state.items() if self.optimizer.is_common(k)}
+        run, report = self._take(_Run(weights, state | common, []))
+        new = run.weights | run.state | self.traffic.sent
+        weights, state = ({k: in_memory_of(new[k], x[k]) for k in x} for x in (weights, state))
+        return weights, state, report
+
+    def _take(self, run: _Run) -> tuple[_Run, Report]:
+        batches, factors, traffic = self.passes.batches, self.passes.loss_factors, self.traffic
+        values = up_to_last_stage(self.plan, self.passes, traffic, batches.values, self.offload)
         loss_value, *aux_values = self.plan.program.results
         seeds = jnp.ones(batches.count) if factors is None else factors
         seeds = seeds.astype(self.plan.program.types[loss_value].dtype)
 
+        def through_last(piece: Piece, inputs: Values, seeds: Array, is_stepping: bool) -> Tree:
+            gradients = {loss_value: seeds} if loss_value in piece.outputs else {}
+            coming = self._coming(len(self.plan.stages) - 1, values, run, is_stepping)
+            work = functools.partial(self.passes.backward, piece)
+            return traffic.during(work, (inputs, gradients), coming)
+
         # The last stage gives the loss and its own gradients at once. Without the barrier, XLA
         # might leave the loss or the aux till the end, and keep a copy of the head for them.
-        inputs, _ = load(last.forward, values)
-        found = self.passes.backward(last.forward, inputs, {loss_value: seeds})
+        last = self.plan.stages[-1]
+        inputs, _ = traffic.load(last.whole_inputs(last.forward, values))
+        found = through_last(last.forward, inputs, seeds, self.max_norm is None)
         gradients, outputs = together(*found)
         losses = jnp.where(seeds == 0, 0, seeds * outputs[loss_value])
         loss = batches.mean_over_replicas(losses.mean())
-        run, verdict = _Run(weights, state, []), _Verdict(~jnp.isfinite(loss))
+        verdict = _Verdict(~jnp.isfinite(loss))
 
         if self.max_norm is not None:  # A first backward pass only measures the gradients.
             norm = _total_norm(self._backward(values, inputs, gradients, run, None))
             is_bad = verdict.is_bad | ~jnp.isfinite(norm)
             verdict = _Verdict(is_bad, [shrink_factor(norm, self.max_norm)])
             # The second pass depends on the first, so XLA can neither merge nor overlap them.
-            inputs, seeds = load(last.backward, values, jnp.where(is_bad, 0, seeds))
-            gradients = {loss_value: seeds} if last.backward.outputs else {}
-            gradients, _ = self.passes.backward(last.backward, inputs, gradients)
-        run = self._backward(values, inputs, gradients, run, verdict)
+            needed = last.whole_inputs(last.backward, values)
+            inputs, seeds = traffic.load(needed, jnp.where(is_bad, 0, seeds))
+            gradients, _ = through_last(last.backward, inputs, seeds, True)
+        old_state, run = run.state, self._backward(values, inputs, gradients, run, verdict)
         if self.max_norm is None:
             norm = _total_norm(run)
 
         skips = [x.is_skipped.ravel() for x in run.outcomes if x.is_skipped is not None]
         are_skipped = jnp.concatenate(skips) if skips else verdict.is_bad
         skipped, partial = are_skipped.all(), are_skipped.any() & ~are_skipped.all()
-        state = run.state | self.optimizer.advance(state, skipped, self.extra_args)
+        state = run.state | self.optimizer.advance(old_state, skipped, self.extra_args)
         report = Report(loss, [outputs[x] for x in aux_values], norm, skipped, partial)
-        return keys.for_next_step(run.weights, skipped), state, report
-
-    def _forward(self) -> Values:
-        """The values that cross a cut, up to the last stage."""
-        values = dict(self.passes.batches.values)
-        for stage in self.plan.stages[:-1]:
-            if stage.scan:
-                values |= ScanPasses(self.passes, stage, stage.scan, values).forward(self.offload)
-            else:
-                values |= self.passes.forward(stage.forward, load(stage.forward, values)[0])
-        return values
+        return _Run(keys.for_next_step(run.weights, skipped), state, []), report
 
     def _backward(
         self, values: Values, inputs: Values, gradients: Values, run: _Run, verdict: _Verdict | None
     ) -> _Run:
         """Goes on from the last stage's inputs and gradients. With no verdict, it only measures."""
-        for stage in reversed(self.plan.stages):
+
+        def through(stage: Stage, inputs: Values, gradients: Values) -> tuple[Values, _Run]:
             if stage.scan and stage.backward.outputs:
-                scan = ScanPasses(self.passes, stage, stage.scan, values)
-                gradients, changes = self._through_scan(scan, gradients, run, verdict)
-                # A carry has a gradient even if its first value needs none.
-                gradients = {k: x for k, x in gradients.items() if k in self.plan.active}
-                run = _merged(run, changes)
-            elif stage is not self.plan.stages[-1] and stage.backward.outputs:
-                inputs, gradients = load(stage.backward, values, gradients)
+                scan = ScanPasses(self.passes, stage, stage.scan, values | inputs)
+                return self._through_scan(scan, gradients, run, verdict)
+            if stage.backward.outputs:
                 gradients, _ = self.passes.backward(stage.backward, inputs, gradients)
+            return gradients, _Run({}, {}, [])
+
+        for index, stage in reversed(list(enumerate(self.plan.stages))):
+            if stage is not self.plan.stages[-1]:
+                if stage.scan:  # Or the arrays would take up room until the whole scan has ended.
+                    gradients = self.traffic.finish_sending(gradients)
+                needed = stage.whole_inputs(stage.backward, values)
+                inputs, gradients = self.traffic.load(needed, gradients)
+                coming = self._coming(index, values, run, verdict is not None)
+                work = functools.partial(through, stage)
+                gradients, changes = self.traffic.during(work, (inputs, gradients), coming)
+                run = _merged(run, changes)
             for depth, leaves in self.optimizer.by_depth(stage.finished).items():
                 grads = {x: gradients[x] for x in leaves if x in gradients}
                 gradients = {k: x for k, x in gradients.items() if k not in grads}
@@ -132,13 +148,24 @@ class Step(NamedTuple):
                 elif depth:
                     changes = self._step_stacks(leaves, depth, grads, run, verdict)
                 else:
-                    weights = {x: on_device(inputs.get(x, run.weights[x])) for x in leaves}
-                    changes = self._step_leaves(weights, grads, run, verdict)
+                    changes = self._step_leaves(leaves, inputs, grads, run, verdict)
                 # The next stage waits for this step, so that gradients cannot pile up.
                 changes, gradients = together(changes, gradients)
+                for new, old in zip(changes[:2], run[:2], strict=True):
+                    moved = (k for k in new if is_on_host(old[k]) and not is_on_host(new[k]))
+                    self.traffic.send({k: new[k] for k in moved})
                 run = _merged(run, changes)
-            inputs = {}
         return run
+
+    def _coming(self, index: int, values: Values, run: _Run, is_stepping: bool) -> Arrays:
+        """What should arrive during a stage: the next one's inputs, and what this one will step."""
+        stage, following = self.plan.stages[index], self.plan.stages[index - 1]
+        coming: Arrays = following.whole_inputs(following.backward, values) if index else {}
+        if is_stepping and (leaves := self.optimizer.by_depth(stage.finished).get(None)):
+            part = self.optimizer.part(leaves, is_stacked=False)
+            coming |= {x: run.weights[x] for x in self._moving(part)}
+            coming |= {k: run.state[k] for k in part.entries if k in run.state}
+        return coming
 
     def _through_scan(
         self, scan: ScanPasses, gradients: Values, run: _Run, verdict: _Verdict | None
@@ -150,26 +177,34 @@ class Step(NamedTuple):
                 return {}, {}, self._measured(grads)
 
             gradients, _, _, outcome = scan.backward(gradients, Update({}, {}, measure))
-            return gradients, _Run({}, {}, [outcome])
-        part = Part(self.optimizer, list(scan.stage.streamed), is_stacked=True)
-        gradients, *updated = scan.backward(gradients, self._update_of_layers(part, run, verdict))
-        return gradients, _changes_of_layers(part, run, *updated)
+            changes = _Run({}, {}, [outcome])
+        else:
+            part = self.optimizer.part(scan.stage.streamed, is_stacked=True)
+            update = self._update_of_layers(part, run, verdict)
+            gradients, *updated = scan.backward(gradients, update)
+            changes = _changes_of_layers(part, run, *updated)
+        # A carry has a gradient even if its first value needs none.
+        return {k: x for k, x in gradients.items() if k in self.plan.active}, changes
 
-    def _step_leaves(self, weights: Arrays, grads: Arrays, run: _Run, verdict: _Verdict) -> _Run:
-        part = Part(self.optimizer, sorted(weights), is_stacked=False)
+    def _step_leaves(
+        self, leaves: list[int], inputs: Values, grads: Arrays, run: _Run, verdict: _Verdict
+    ) -> _Run:
+        """Steps leaves that are not stacked. Some are among the `inputs` of the stage."""
+        part = self.optimizer.part(leaves, is_stacked=False)
         changed, others = part.read(run.state)
+        weights = self.traffic.at_hand({x: inputs.get(x, run.weights[x]) for x in leaves})
         grads, outcome, skip = self._judged(part, grads, verdict)
         others, extra_args = keys.apart((others, self.extra_args), part.leaves[0])
-        state = others | jax.tree.map(on_device, changed)
+        state = others | self.traffic.at_hand(changed)
         weights, state = part.step(weights, grads, state, skip, extra_args)
-        moved = {x: in_memory_of(weights[x], run.weights[x]) for x in self._moving(part)}
+        moved = {x: weights[x] for x in self._moving(part)}
         return _Run(moved, part.written(run.state, state), [outcome])
 
     def _step_stacks(
         self, leaves: list[int], depth: int, grads: Arrays, run: _Run, verdict: _Verdict
     ) -> _Run:
         """Steps stacked leaves whose gradients are whole, one layer at a time."""
-        part = Part(self.optimizer, leaves, is_stacked=True)
+        part = self.optimizer.part(leaves, is_stacked=True)
         update, axes = self._update_of_layers(part, run, verdict), self.optimizer.axes
         read = {x: Stack(run.weights[x], axes[x]) for x in leaves}
         read = {k: x for k, x in read.items() if k not in update.weights}

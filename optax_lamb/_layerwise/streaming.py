@@ -106,9 +106,8 @@ def scan_layers(
         changed = _with_layer(changed, staying, index)
         return (index + direction, carry, changed, fetched, unsent), result
 
-    for stack in (x for stacks in (read, *changed) for x in _on_host(stacks).values()):
+    if any(map(_on_host, (read, *changed))):
         require_sound_jax()
-        require_contiguous_layers(f"An array of shape {stack.array.shape}", stack.axis)
     # The index is a counter. Only then can a GPU's copy engine take over the transfers.
     unsent = tuple(_fetch(x, first) for x in changed)
     loop = np.int32(first), carry, changed, _fetch(read | changed[0], first), unsent
@@ -173,13 +172,4 @@ def require_sound_jax() -> None:
             f"jax {jax.__version__} would give wrong results: on a GPU, 0.10 and 0.11.0 read the "
             "wrong layers of an array in host memory. Install jax 0.11.1 or later, which needs "
             "Python 3.12, or train without offloading."
-        )
-
-
-def require_contiguous_layers(array: str, axis: int) -> None:
-    """For a stack in host memory. XLA's runtime clamps a slice rightly only on axis 0."""
-    if axis:
-        raise ValueError(
-            f"{array} is stacked on axis {axis}, so a layer of it is not contiguous, and cannot be "
-            "fetched from host memory. Stack it on axis 0."
         )

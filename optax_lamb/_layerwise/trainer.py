@@ -2,14 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-from jax import Array
 
 from optax_lamb._analysis.dependence import Leaves, check_optimizer
 from optax_lamb._analysis.programs import is_input
@@ -17,22 +16,21 @@ from optax_lamb._base import checks
 from optax_lamb._base.arrays import (
     dtype_of,
     is_array,
-    is_key,
-    is_on_host,
     is_split_along,
-    is_traced,
 )
 from optax_lamb._base.formulas import Scalar
 from optax_lamb._base.trees import Params, Tree, refilled
 from optax_lamb._format import LayerwiseState
-from optax_lamb._layerwise import describing
+from optax_lamb._layerwise import describing, placement
 from optax_lamb._layerwise.batches import MicroBatches, trace_shapes
+from optax_lamb._layerwise.initial_state import initial_state
 from optax_lamb._layerwise.optimizer import Optimizer
 from optax_lamb._layerwise.passes import Passes
 from optax_lamb._layerwise.program import Program
-from optax_lamb._layerwise.stages import Plan, make_plan
+from optax_lamb._layerwise.stages import make_plan
 from optax_lamb._layerwise.step import Report, Step
-from optax_lamb._layerwise.streaming import require_contiguous_layers, require_sound_jax
+from optax_lamb._layerwise.streaming import require_sound_jax
+from optax_lamb._layerwise.traffic import Traffic
 from optax_lamb._state.entries import describe
 
 
@@ -73,15 +71,16 @@ def layerwise(
             backward pass. Leaves that `tx` freezes do not count.
         axis_name: The axes of `pmap` or `shard_map` (a name or a tuple) along which replicas of the
             model have different batches. They take one step together, as micro-batches do.
-        offload: If True, `init` builds the state of the scanned layers in the host's memory, and
-            their inputs wait there for the backward pass. To stream their weights too, put those in
-            that memory yourself. A step leaves every array in the memory where it found it.
+        offload: If True, `init` builds the state in the host's memory, and the layers' inputs wait
+            there for the backward pass. Any leaf of `params` or `args` may be there too. A step
+            leaves every array in the memory where it found it. This is meant for GPUs.
 
     Returns:
         A trainer. Its `init(params, batch, *args)` gives a `LayerwiseState`. Its `step(params,
         state, batch, *args, **extra_args)` gives `params, state, report`, and passes the extra
         arguments to `tx.update`. The report has `loss`, `aux`, `grad_norm`, `skipped` and
-        `partial`. Its `describe(params, batch, *args)` lists the layers that it has found.
+        `partial`. Its `describe(params, batch, *args)` lists the layers that it has found, and
+        `restore_target(params, batch, *args)` gives the shapes to restore a saved run into.
 
     Examples:
         >>> def loss_fn(params, batch):
@@ -128,8 +127,18 @@ class Trainer:
 
     def init(self, params: Tree, batch: Tree, *args: Any) -> LayerwiseState:
         """The optimizer's state. The batch and the further arguments may be shapes alone."""
-        _, optimizer = self._plan_from_shapes(params, batch, args)
-        return jax.jit(optimizer.init, static_argnums=1)(params, self.offload)
+        return self._jitted_init(params, batch, args)(params)
+
+    def restore_target(self, params: Tree, batch: Tree, *args: Any) -> tuple[Tree, LayerwiseState]:
+        """The shapes of `(params, state)`, each with its sharding and its kind of memory.
+
+        Given these, Orbax restores a run straight to where it belongs. Any argument may be shapes
+        alone, and nothing is allocated. A leaf of `params` stays where its sharding says.
+        """
+        params = jax.tree.map(placement.as_target, _checked_params(params))
+        init = self._jitted_init(params, batch, args).lower(params)
+        shardings = init.compile().output_shardings
+        return params, jax.tree.map(placement.as_target, init.out_info, shardings)
 
     def step(
         self, params: Tree, state: Tree, batch: Tree, *args: Any, **extra_args: object
@@ -143,7 +152,7 @@ class Trainer:
         params = _checked_params(params)
         checks.state(state, LayerwiseState)
         if self.offload:
-            _require_on_host(state.layers_state, params)
+            placement.require_on_host(state, params)
         batches = MicroBatches(params, batch, args, self.micro_batches, self.axis_name)
         program, aux_structure = batches.trace(self.loss_fn, self.has_aux)
         optimizer = self._optimizer(params, program)
@@ -153,7 +162,8 @@ class Trainer:
         describing.warn_if_little_is_saved(plan)
 
         passes = Passes(batches, batches.loss_factors(self.weight_fn))
-        step = Step(plan, passes, optimizer, leaves, self.max_norm, self.offload, extra_args)
+        options = self.max_norm, self.offload, extra_args
+        step = Step(plan, passes, optimizer, leaves, *options, Traffic())
         arrays = {entry.place: entry.value for entry in describe(state, params)}
         weights, new, report = step.take(dict(enumerate(jax.tree.leaves(params))), arrays)
         aux = report.aux if self.micro_batches else [x[0] for x in report.aux]
@@ -168,11 +178,21 @@ class Trainer:
 
         Any argument may be shapes alone.
         """
-        plan, _ = self._plan_from_shapes(params, batch, args)
-        return describing.describe(plan, self.micro_batches or 1)
+        program, _, needed = self._from_shapes(params, batch, args)
+        return describing.describe(make_plan(program, needed), self.micro_batches or 1)
 
-    def _plan_from_shapes(self, params: Tree, batch: Tree, args: Tree) -> tuple[Plan, Optimizer]:
-        """Works outside the step's `pmap` or `shard_map` too, and refuses `tx` early."""
+    def _jitted_init(self, params: Tree, batch: Tree, args: Tree) -> Any:
+        placement.require_true_types(params, *args)
+        _, optimizer, _ = self._from_shapes(params, batch, args)
+        return jax.jit(functools.partial(initial_state, optimizer, self.offload))
+
+    def _from_shapes(
+        self, params: Tree, batch: Tree, args: Tree
+    ) -> tuple[Program, Optimizer, set[int]]:
+        """Also gives the leaves whose gradients are needed, and so refuses `tx` early.
+
+        It works outside the step's `pmap` or `shard_map` too.
+        """
         params = _checked_params(params)
         arguments, options = (params, batch, args), (self.micro_batches, self.axis_name)
         program = trace_shapes(self.loss_fn, self.has_aux, arguments, *options)
@@ -180,14 +200,9 @@ class Trainer:
         # If `tx` lacks an extra argument or a named axis here, the check waits for the step.
         with contextlib.suppress(TypeError, KeyError, NameError):
             needed = _check(optimizer, {}).needed
-        return make_plan(program, needed), optimizer
+        return program, optimizer, needed
 
     def _optimizer(self, params: Tree, program: Program) -> Optimizer:
-        if self.offload and not program.axes:
-            raise ValueError(
-                "`offload=True` moves only the layers that the loss scans over, and it has none. "
-                "Stack the layers for `jax.lax.scan`, or leave the option out."
-            )
         leaves = list(Params(params, allow_quantized=True).leaves.items())
         for index, axis in program.axes.items():
             name, leaf = leaves[index]
@@ -196,8 +211,6 @@ class Trainer:
                     f"Leaf '{name}' is split between devices along its layers, so each step would "
                     "gather all of them. Split it along another axis."
                 )
-            if self.offload or is_on_host(leaf):
-                require_contiguous_layers(f"Leaf '{name}'", axis)
         return Optimizer(self.tx, params, program.axes)
 
 
@@ -205,13 +218,6 @@ def _checked_params(params: Tree) -> Tree:
     for name, leaf in Params(params, allow_quantized=True).leaves.items():
         if not is_array(leaf):
             raise TypeError(f"Leaf '{name}' of `params` is no array. Filter it out of the model.")
-        # The type of a key does not say where it is, so only `init` can tell, from the array.
-        is_real_key = is_key(leaf) and isinstance(leaf, Array) and not is_traced(leaf)
-        if is_real_key and leaf.sharding.memory_kind == "pinned_host":
-            raise ValueError(
-                f"Leaf '{name}' is a PRNG key in host memory, where a jitted step cannot keep it. "
-                "Leave the keys on the device, and move only the other leaves."
-            )
     return jax.tree.map(lambda x: x if is_input(x) else jnp.asarray(x), params)
 
 
@@ -229,15 +235,4 @@ def _refuse_float16(params: Tree, leaves: Leaves) -> None:
                 f"Leaf '{name}' is float16, whose small gradients underflow, and `layerwise` has "
                 "no loss scaling. Train it in bfloat16. `convert_state` carries a run over, with "
                 "`param_dtype=jnp.bfloat16`."
-            )
-
-
-def _require_on_host(layers_state: Tree, params: Tree) -> None:
-    """Under `jit` only an array's type says where it is, and Orbax may leave that wrong."""
-    for entry in describe(layers_state, params):
-        if np.ndim(entry.value) and not (is_on_host(entry.value) or is_key(entry.value)):
-            raise ValueError(
-                f"With `offload=True`, the state's {entry} belongs in host memory. After restoring "
-                "or converting a run, call `jax.device_put(x, jax.memory.Space.Host)` on each "
-                "stacked array of `state.layers_state`, and on any weights that you keep there."
             )

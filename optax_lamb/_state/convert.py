@@ -16,10 +16,12 @@ from optax_lamb._base.arrays import (
     dtype_of,
     elementwise,
     is_16bit,
+    is_on_host,
     is_traced,
     is_trainable,
     narrow,
     on_device,
+    on_host,
     placed_like,
     widen,
 )
@@ -110,6 +112,7 @@ class _Conversion:
         options: Those that the new optimizer announces, by the place of their sub-state.
         pairs: For the index of a new entry, that of the old one which fills it.
         arrays: The arrays of the new state so far, by their index in `new`.
+        on_host: The indices of those that the new optimizer keeps in the host's memory.
     """
 
     def __init__(
@@ -135,6 +138,7 @@ class _Conversion:
         floats = self.tree.floats if inputs else jax.tree.map(on_device, self.tree.floats)
         self.options: dict[Path, Options] = {}
         self.scale_bounds: list[ScaleBounds] = []  # A loss has one scale, so these need no place.
+        self.on_host: set[int] = set()
         self.target, self.new = self._describe_new_state(floats)
         old = describe_moments_apart(state, params)
         self.old, self.optax_traces = _adopt_optax_traces(old, self.new, state)
@@ -182,7 +186,8 @@ class _Conversion:
             weights[path].param if (path := self.tree.paths[name]) in weights else leaf
             for name, leaf in self.tree.leaves.items()
         ]
-        state = refilled(self.target, [self.arrays[at] for at in sorted(self.arrays)])
+        arrays = [on_host(x) if at in self.on_host else x for at, x in sorted(self.arrays.items())]
+        state = refilled(self.target, arrays)
         return refilled(self.params, params), _boxed_like(state, self.state)
 
     def _init(self, floats: dict[str, Array]) -> Tree:
@@ -199,6 +204,8 @@ class _Conversion:
             # A jitted `init` would announce arrays of its own trace, or nothing if that is cached.
             with listening() as heard, jax.disable_jit():
                 state = self._init(floats)
+            entries = enumerate(describe_moments_apart(state, self.params))
+            self.on_host = {at for at, x in entries if is_on_host(x.value)}
             substates = {id(x.value): x.substate for x in describe(state, self.params)}
             self.options.update(
                 (substates[id(x)], options) for x, options in heard if id(x) in substates
@@ -293,7 +300,7 @@ class _Conversion:
         """Looks up each leaf's last ratio in the old logs, by the `leaf_ids` at this index."""
         logs = find_substates(self.state, TrustRatioState)
         if logs and self.arrays[at].ndim == 2:  # The stacked log of `layerwise` starts afresh.
-            ratios, _ = logged_ratios(jax.tree.map(on_device, logs), self.arrays[at])
+            ratios, _ = logged_ratios(*jax.tree.map(on_device, (logs, self.arrays[at])))
             self.arrays[self._index_of(self.new[at].substate, "ratios")] = ratios
 
 

@@ -1,5 +1,6 @@
 """`layerwise` with arrays in the host's memory. `tests/h100` checks what a GPU does with them."""
 
+import functools
 import subprocess
 import types
 
@@ -9,6 +10,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from flax import nnx, serialization
 from jax.sharding import AxisType
 
 import kept_programs
@@ -21,12 +23,14 @@ from layered_model import (
     as_list,
     batches,
     first,
+    is_key,
     last,
     layer,
     loss_fn,
     model,
     through,
     train,
+    train_as_usual,
     trainer,
 )
 from manual import ROOT
@@ -47,17 +51,18 @@ def memories(tree):
     return [x.sharding.memory_kind for x in jax.tree.leaves(tree)]
 
 
-def assert_streams(make, start, steps, place=with_layers_on_host):
+def assert_on_host(state):
+    assert set(memories([x for x in jax.tree.leaves(state) if x.ndim])) <= {"pinned_host"}
+
+
+def assert_streams(make, start, steps, place=moved, args=()):
     """`make(offload=...)` is a trainer. Each array must keep its memory and get the same bits."""
-    wanted, streaming = train(make(offload=False), start, steps), make(offload=True)
-    params = place(jax.tree.map(jnp.copy, start))
-    state = streaming.init(params, steps[0])
-    stacked = [x for x in jax.tree.leaves(state.layers_state) if x.ndim]
-    assert set(memories(stacked)) <= {"pinned_host"}
-    assert set(memories(state.shared_state)) <= {"device"}
+    wanted, streaming = train(make(offload=False), start, steps, args=args), make(offload=True)
+    params, args = place(jax.tree.map(jnp.copy, start)), moved(args)
+    assert_on_host(state := streaming.init(params, steps[0], *args))
     before, step = memories((params, state)), jax.jit(streaming.step, donate_argnums=(0, 1))
     for batch in steps:
-        params, state, report = step(params, state, batch)
+        params, state, report = step(params, state, batch, *args)
     assert memories((params, state)) == before
     assert_same_bits(as_data((params, state, report)), as_data(wanted))
     return params, state, report
@@ -109,9 +114,75 @@ def test_the_ends_of_a_short_stack_are_right(depth):
     assert_streams(makes(ol.adamw(0.01)), start, batches(2))
 
 
-@pytest.mark.parametrize("place", [lambda params: params, moved], ids=["none", "shared too"])
+@pytest.mark.parametrize("place", [lambda x: x, with_layers_on_host], ids=["none", "only layers"])
 def test_the_weights_may_be_anywhere(place):
     assert_streams(makes(ol.adamw(0.01)), model(BF16), batches(2), place)
+
+
+def on_axis_1(params):
+    return params[0], jax.tree.map(lambda x: x.swapaxes(0, 1), params[1])
+
+
+LAYOUTS = {  # What becomes of the parameters, and their loss.
+    "list": (as_list, loss_fn),
+    "axis 1": (on_axis_1, lambda params, batch: loss_fn(on_axis_1(params), batch)),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("name", "options", "is_tied"),
+    [("lamb-split8", {}, True), ("adafactor", {"micro_batches": 2, "max_norm": 0.1}, False)],
+)
+def test_other_layouts_give_the_same_bits(layout, name, options, is_tied):
+    (arranged, loss), (good, bad, after) = LAYOUTS[layout], batches(3)
+    bad["weight"][0] = np.nan
+
+    def make(offload):
+        return ol.layerwise(OPTIMIZERS[name], loss, offload=offload, **options)
+
+    assert_streams(make, arranged(model(BF16, is_tied)), [good, bad, after])
+
+
+@pytest.mark.parametrize("arranged", [lambda x: x, as_list], ids=["scan", "list"])
+def test_a_frozen_model_among_the_further_arguments(arranged):
+    def loss(adapters, batch, base):
+        is_list = isinstance(adapters, list)
+        pairs = list(zip(base[1], adapters, strict=True)) if is_list else (base[1], adapters)
+        x = through(lambda x, y: layer(x[0], y) + x[1]["bias"], pairs, first(base[0], batch))
+        return last(base[0], through(layer, base[1], x), batch)  # No leaf of this is trained.
+
+    def make(offload):
+        return ol.layerwise(ol.adamw(0.01), loss, micro_batches=2, offload=offload)
+
+    _, adapters = arranged(({}, {"bias": jnp.zeros((DEPTH, 8), BF16)}))
+    trained, _, _ = assert_streams(make, adapters, batches(2), args=(arranged(model(BF16)),))
+    assert all(np.any(np.asarray(x)) for x in jax.tree.leaves(trained))
+
+
+def test_a_flax_list_with_dropout_padding_a_frozen_layer_and_a_bad_batch():
+    rngs, dense = nnx.Rngs(0), functools.partial(nnx.Linear, param_dtype=BF16)
+    blocks = (x for _ in range(2) for x in (dense(8, 8, rngs=rngs), nnx.Dropout(0.2, rngs=rngs)))
+    graph, start = nnx.split(nnx.Sequential(nnx.Embed(16, 8, rngs=rngs), *blocks))
+    good, bad, after = batches(3)
+    bad["weight"][0] = np.nan
+
+    def loss(params, batch):
+        x = nnx.merge(graph, params, copy=True)(batch["tokens"])
+        return (x.var(-1) * batch["weight"][:, None]).mean(where=batch["tokens"] > 3)
+
+    def make(offload):
+        groups = {True: ol.adamw(0.01, **THREE_BYTES), False: optax.set_to_zero()}
+        tx = optax.partition(groups, ol.exclude_by_name("layers/1/"))
+        return ol.layerwise(tx, loss, micro_batches=2, offload=offload)
+
+    def place(params):
+        return jax.tree.map(lambda x: x if is_key(x) else moved(x), params)
+
+    trained, _, _ = assert_streams(make, start, [good, bad, after], place)
+    before, now = ([x["layers"][i]["kernel"].get_value() for i in (1, 3)] for x in (start, trained))
+    assert_same_bits(now[0], before[0])
+    assert np.any(np.asarray(now[1]) != np.asarray(before[1]))
 
 
 def test_a_state_that_the_user_has_moved_whole_stays_there_without_the_option():
@@ -172,6 +243,9 @@ def test_on_a_mesh(axis_type, size):
     start = split(shared["scale"]), split(layers["kernel"])
     with jax.set_mesh(mesh):
         params, state, _ = assert_streams(make, start, [split(jnp.ones((4, 8)))] * 2)
+        target = make(True).restore_target(params, split(jnp.ones((4, 8))))
+    for wanted, x in zip(*map(jax.tree.leaves, (target, (params, state))), strict=True):
+        assert wanted.sharding.is_equivalent_to(x.sharding, x.ndim)
     for array in params[1], optax.tree.get(state.layers_state, "residual")[1]:
         assert array.sharding.shard_shape(array.shape) == (DEPTH, 8, 8 // size)
 
@@ -271,16 +345,6 @@ def test_a_jax_that_would_stream_wrongly_is_refused(version, backend, is_refused
             attempt()
 
 
-def test_a_stack_on_another_axis_is_refused():
-    def loss(params, batch):
-        return loss_fn((params[0], jax.tree.map(lambda x: x.swapaxes(0, 1), params[1])), batch)
-
-    shared, layers = model()
-    start = shared, jax.tree.map(lambda x: x.swapaxes(0, 1), layers)
-    with pytest.raises(ValueError, match=r"'1/bias' is stacked on axis 1.*Stack it on axis 0"):
-        ol.layerwise(ol.adamw(0.01), loss, offload=True).init(start, BATCH)
-
-
 def test_more_layers_than_an_int16_counts():
     def make(offload):
         def loss(layers, batch):
@@ -296,24 +360,26 @@ import sys
 sys.path.append(sys.argv[1])
 import jax, numpy as np, optax_lamb as ol, orbax.checkpoint as ocp
 from layered_model import batches, model, trainer
-from manual import ROOT, code_of
 
-stepped, (shared, layers) = trainer(ol.adamw(0.01), offload=True), model("bfloat16")
-params = shared, jax.device_put(layers, jax.memory.Space.Host)
-run = ocp.StandardCheckpointer().restore(sys.argv[2], (params, stepped.init(params, batches(1)[0])))
-(block,) = (x for x in code_of(ROOT / "docs/layerwise.md") if "def to_host" in x)
-exec(block.split("\\n\\n\\n")[0])
-(shared, layers), state = run
-run = (shared, to_host(layers)), state._replace(layers_state=to_host(state.layers_state))
+stepped, shapes = trainer(ol.adamw(0.01), offload=True), jax.eval_shape(lambda: model("bfloat16"))
+host = jax.device_put(0, jax.memory.Space.Host).sharding
+shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=host), shapes)
+target = stepped.restore_target(shapes, batches(1)[0])
+assert not [x for x in jax.live_arrays() if x.ndim > 1]
+run = ocp.StandardCheckpointer().restore(sys.argv[2], target)
+matrices = [x for x in jax.live_arrays() if x.ndim > 1]
+assert {x.sharding.memory_kind for x in matrices} == {"pinned_host"}
+buffers = {x.unsafe_buffer_pointer() for x in matrices}
+assert len(buffers) == sum(x.ndim > 1 for x in jax.tree.leaves(target))  # There is no second copy.
 for batch in batches(3)[1:]:
     *run, _ = jax.jit(stepped.step, donate_argnums=(0, 1))(*run, batch)
-assert run[0][1]["kernel"].sharding.memory_kind == "pinned_host"
+assert {x.sharding.memory_kind for x in jax.tree.leaves(run) if x.ndim} == {"pinned_host"}
 np.save(sys.argv[3], ol.master_params(run[1], run[0])[1]["kernel"])
 """
 
 
-def test_a_saved_run_goes_on_in_a_new_process_as_the_guide_says(tmp_path):
-    stepped, start = trainer(ol.adamw(0.01), offload=True), with_layers_on_host(model(BF16))
+def test_a_saved_run_goes_on_in_a_new_process_from_shapes_alone(tmp_path):
+    stepped, start = trainer(ol.adamw(0.01), offload=True), moved(model(BF16))
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "run", train(stepped, start, batches(1))[:2])
     (script := tmp_path / "script.py").write_text(GOING_ON)
@@ -323,12 +389,60 @@ def test_a_saved_run_goes_on_in_a_new_process_as_the_guide_says(tmp_path):
     assert_close(np.load(tmp_path / "end.npy"), wanted, 1e-5)
 
 
-def test_a_state_on_the_device_is_refused():
-    state = trainer(ol.adamw(0.01)).init(model(), BATCH)
-    with pytest.raises(ValueError, match=r"belongs in host memory.*jax.memory.Space.Host"):
-        train(trainer(ol.adamw(0.01), offload=True), model(), [BATCH], state)
+def through_orbax(run, target, folder):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder / "run", run)
+        checkpointer.wait_until_finished()
+        return checkpointer.restore(folder / "run", target)
 
 
-def test_a_model_with_nothing_to_offload_is_refused():
-    with pytest.raises(ValueError, match="moves only the layers that the loss scans over"):
-        trainer(ol.adamw(0.01), offload=True).init(as_list(model()), BATCH)
+def from_eval_shape(stepped, run, folder):
+    here = jnp.zeros(()).sharding
+    target = run[0], jax.eval_shape(stepped.init, run[0], BATCH)
+    return through_orbax(run, jax.tree.map(lambda x: shape_of(x, here), target), folder)
+
+
+def shape_of(x, sharding):
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+
+WRONG_WAYS = {
+    "into arrays": lambda stepped, run, folder: through_orbax(run, run, folder),
+    "into eval_shape": from_eval_shape,
+    "from_bytes": lambda _, run, folder: serialization.from_bytes(run, serialization.to_bytes(run)),
+    "only the layers": lambda _, run, folder: (
+        run[0],
+        run[1]._replace(shared_state=moved(run[1].shared_state, "device")),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WRONG_WAYS)
+def test_a_state_in_the_wrong_memory_is_refused_and_the_remedy_works(name, runs, tmp_path):
+    stepped = trainer(ol.lamb(0.01, **THREE_BYTES), offload=True)
+    run, step = WRONG_WAYS[name](stepped, runs[1], tmp_path), jax.jit(stepped.step)
+    with pytest.raises(ValueError, match=r"belongs in host memory.*restore_target"):
+        step(*run, BATCH)
+    target = stepped.restore_target(runs[1][0], BATCH)
+    found = step(*jax.device_put(run, jax.tree.map(lambda x: x.sharding, target)), BATCH)
+    assert memories(found[:2]) == memories(runs[1])
+    assert_same_bits(found, step(*runs[1], BATCH))
+
+
+def test_weights_that_only_their_sharding_shows_to_be_on_the_host_are_refused(tmp_path):
+    params = through_orbax(moved(model()), moved(model()), tmp_path)
+    for function in trainer(ol.adamw(0.01), offload=True).init, ol.streamed(loss_fn):
+        with pytest.raises(ValueError, match=r"'0/embed' is in host memory, but.*Space\.Host"):
+            function(params, BATCH)
+
+
+def test_a_standard_run_is_converted_into_host_memory():
+    tx = ol.adamw(0.01, **THREE_BYTES)
+    params, state, _ = train_as_usual(tx, model(BF16), batches(1))
+    wanted, found = (
+        train(stepped, run[0], [BATCH], run[1])
+        for stepped in (trainer(tx), trainer(tx, offload=True))
+        for run in [ol.convert_state(state, params, stepped, BATCH)]
+    )
+    assert_on_host(found[1])
+    assert_same_bits(found, wanted)
