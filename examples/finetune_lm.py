@@ -19,7 +19,7 @@ from matplotlib.ticker import MaxNLocator
 from tqdm import trange
 
 import optax_lamb
-from support import chats, common, fitting, lm_text, resuming
+from support import chats, common, fitting, lm_text, pinned_pool, resuming
 from support.llama import Config, Llama
 from support.llama_files import Source
 from support.lm_steps import Layerwise, Standard, Stepper, held_out_loss
@@ -78,7 +78,7 @@ def plan_runs(args: argparse.Namespace, config: Config) -> dict[str, Stepper]:
 
 
 def load_model(
-    args: argparse.Namespace, source: Source, dtype: Any, mesh: Mesh, layers_on_host: bool = False
+    args: argparse.Namespace, source: Source, dtype: Any, mesh: Mesh, on_host: bool = False
 ) -> Llama:
     """Puts the weights on the devices one at a time. Only the adapters are drawn at random."""
 
@@ -88,7 +88,7 @@ def load_model(
     graph, shapes = nnx.split(nnx.eval_shape(draw))
     adapters, base = nnx.split_state(shapes, nnx.LoRAParam, ...)
     for key, variable in nnx.to_flat_state(base):
-        place = common.shardings(variable.get_value(), mesh, layers_on_host and key[0] == "layers")
+        place = common.shardings(variable.get_value(), mesh, on_host)
         variable.set_value(jax.device_put(source.read(key, dtype), place).block_until_ready())
     layout = common.shardings(adapters, mesh)
     adapters = jax.jit(lambda: nnx.state(draw(), nnx.LoRAParam), out_shardings=layout)()
@@ -218,7 +218,7 @@ def argument_parser() -> argparse.ArgumentParser:
     add(
         "--offload",
         choices=["state", "all"],
-        help="keep the layers' state, or their weights too, in host memory; implies --layerwise",
+        help="keep the optimizer's state, or the weights too, in host memory; implies --layerwise",
     )
     add("--compare", action="store_true", help="also train with Optax, in fp32 and in bf16")
     common.add_compute_flag(parser)
@@ -340,4 +340,7 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except pinned_pool.NotSetUp as fault:
+        fault.start_again()

@@ -6,6 +6,7 @@ is there instead.
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -42,6 +43,7 @@ MODELS = {
     "Qwen3-32B": shapes(151_936, 5120, 25600, 64, 64, tied=False, qwen=True),
     "Llama-3-70B": shapes(128_256, 8192, 28672, 80, 64, tied=False, qwen=False),
 }
+MESH = AbstractMesh((1,), ("data",), (AxisType.Auto,))
 WAYS = {  # The example's flags.
     "standard": "",
     "layerwise": "--layerwise",
@@ -65,7 +67,7 @@ def plan(config: Config, flags: str) -> tuple[Stepper, int]:
 
 def step_on_an_h100(config: Config, flags: str, length: int) -> jax.stages.Compiled:
     stepper, sequences = plan(config, f"{flags} --compute bfloat16")
-    traced = stepper.trace(sequences, length, AbstractMesh((1,), ("data",), (AxisType.Auto,)))
+    traced = stepper.trace(sequences, length, MESH)
     return compiled.compile_with_host_memory(traced)
 
 
@@ -109,7 +111,10 @@ def main(argv: list[str] | None = None) -> None:
         flags = f"{args.flags} {WAYS[way]}"
         program = step_on_an_h100(MODELS[model], flags, args.length)
         stepper, _ = plan(MODELS[model], flags)
-        pinned = fitting.pinned_by(program)
+        memory: Any = program.memory_analysis()
+        placed = stepper.placed_shapes(MESH)
+        pinned = fitting.pinned_pool_for(placed, memory.host_temp_size_in_bytes)
+        pinned = math.ceil(pinned / 2**30) * 2**30 if stepper.offload else 0
         sizes = {
             "device": fitting.peak_of(program),
             "pinned": pinned,

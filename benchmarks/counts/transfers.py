@@ -122,22 +122,27 @@ def seconds(events: list[Event], bandwidth: float, flop_rate: float) -> tuple[fl
     return now - waited, waited
 
 
-def least_bytes(weights: int, state: int, inputs: int, is_clipped: bool) -> tuple[int, int]:
+def least_bytes(
+    weights: int, table: int, state: int, inputs: int, is_clipped: bool
+) -> tuple[int, int]:
     """What has to go to the device and to the host, from the bytes that are kept on the host.
 
     No layer stays on the device between passes. The state goes both ways once. The weights and the
-    layers' inputs are read in every pass that needs them, and written once.
+    layers' inputs are read in every pass that needs them, and written once. Each backward pass can
+    do without one `table` of the weights: the head is still there from the forward pass, and the
+    embedding is not needed to measure its gradient.
     """
     backward_passes = 2 if is_clipped else 1
-    return state + weights + backward_passes * (weights + inputs), state + weights + inputs
+    return state + weights + backward_passes * (weights - table + inputs), state + weights + inputs
 
 
 def least_for_the_example(config: Any, flags: str, length: int) -> tuple[int, int]:
     stepper, sequences = lm_peak.plan(config, flags)
-    ((_, layers), state), _ = stepper.shapes
-    weights = fitting.size_of(layers) if stepper.offload == "all" else 0
+    (params, state), _ = stepper.shapes
+    weights = fitting.size_of(params) if stepper.offload == "all" else 0
     inputs = 2 * sequences * length * config.hidden_size * config.num_hidden_layers  # In bf16.
-    return least_bytes(weights, fitting.size_of(state.layers_state), inputs, bool(stepper.max_norm))
+    table = 2 * config.vocab_size * config.hidden_size if weights else 0
+    return least_bytes(weights, table, fitting.size_of(state), inputs, bool(stepper.max_norm))
 
 
 def main(argv: list[str] | None = None) -> None:

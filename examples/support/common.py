@@ -18,6 +18,8 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from support import pinned_pool
+
 AnyMesh = Mesh | AbstractMesh  # An abstract one serves to compile for devices that are not there.
 in_bytes = EngFormatter("B", places=1)  # Writes a size as "1.5 GB".
 
@@ -163,6 +165,11 @@ def write_json(path: Path, value: Any) -> None:
 def writing(path: Path) -> Iterator[None]:
     try:
         yield
+    except jax.errors.JaxRuntimeError as error:
+        raise SystemExit(
+            f"Cannot fetch the arrays for {path}: {error}\nIf pinned host memory has run out, "
+            f"raise {pinned_pool.LIMIT}, and run the same command again."
+        ) from None
     except Exception as error:  # Orbax and safetensors raise no OSError for a full disk.
         raise SystemExit(
             f"Cannot write to {path}: {error}\nMake room there, or make it writable, and run the "

@@ -11,13 +11,12 @@ import psutil
 from flax import nnx
 from jax.sharding import Mesh
 
-from support import common, pretrained, resuming
+from support import common, pinned_pool, pretrained, resuming
 from support.common import in_bytes
 from support.lm_steps import Stepper, held_out_loss
 from support.lm_text import Batch
 
 CHUNK = 2**22  # The weights that start their masters at a time.
-PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"  # For each GPU, in GiB. The default is 64.
 
 
 def size_of(tree: Any) -> int:
@@ -36,6 +35,13 @@ def pinned_by(program: jax.stages.Compiled) -> int:
     sizes: Any = program.memory_analysis()
     results = sizes.host_output_size_in_bytes - sizes.host_alias_size_in_bytes
     return sizes.host_argument_size_in_bytes + results + sizes.host_temp_size_in_bytes
+
+
+def pinned_pool_for(placed: Any, scratch: int) -> int:
+    """The bytes of each GPU's pinned pool, for these arrays and a step's scratch on the host."""
+    on_device = [_size_for_each_device(x) for x in jax.tree.leaves(placed)]
+    offloaded, batch = _size_for_each_device(placed, "pinned_host"), resuming.SAVED_GB_AT_A_TIME
+    return pinned_pool.size_for(offloaded, scratch, on_device, batch * 10**9)
 
 
 def host_memory_for_files(stepper: Stepper) -> int:
@@ -88,30 +94,28 @@ def compile_and_check(
     if peak > room:
         _stop(f"The step of {name} does not fit.", _remedies(args, stepper))
     if stepper.offload:
-        # A CPU's program does not tell the two kinds of memory apart.
-        offloaded = _size_for_each_device(stepper.placed_shapes(mesh), "pinned_host")
-        _check_host(args, max(pinned_by(program), offloaded), host_memory_for_files(stepper))
+        sizes: Any = program.memory_analysis()
+        pool = pinned_pool_for(stepper.placed_shapes(mesh), sizes.host_temp_size_in_bytes)
+        _check_host(args, pool, host_memory_for_files(stepper))
     return program
 
 
-def _check_host(args: argparse.Namespace, pinned: int, for_files: int) -> None:
-    """`pinned` is what each device keeps in the host's memory."""
-    peak, room = pinned * jax.local_device_count() + for_files, room_on_the_host()
+def _check_host(args: argparse.Namespace, needed: int, for_files: int) -> None:
+    """`needed` is the pinned memory for each device."""
+    is_gpu = jax.default_backend() == "gpu"
+    pool = pinned_pool.chosen_size(needed) * pinned_pool.GIB if is_gpu else needed
+    peak, room = pool * jax.local_device_count() + for_files, room_on_the_host()
     print(f"  Peak on the host: {in_bytes(peak)}, of {in_bytes(room)}")
     if peak > room:
         helps = {
+            f"A lower {pinned_pool.LIMIT}, or none": pool > needed + pinned_pool.GIB,
             "--offload state, if the weights fit the devices": args.offload == "all",
             **_smaller_modes(args),
             "A smaller --batch or --length, since each layer's inputs wait on the host": True,
         }
         _stop("The run does not fit the host's memory.", helps)
-    # Saving copies the devices' arrays into the same pool.
-    needed = math.ceil((pinned + resuming.SAVED_GB_AT_A_TIME * 10**9) / 2**30)
-    if jax.default_backend() == "gpu" and needed > (limit := int(os.environ.get(PINNED_LIMIT, 64))):
-        raise SystemExit(
-            f"The run needs {needed} GiB of pinned host memory for each GPU, and XLA allows "
-            f"{limit}. Set {PINNED_LIMIT}={needed}, and run the same command again."
-        )
+    if is_gpu:
+        pinned_pool.require(pool // pinned_pool.GIB)
 
 
 def _stop(fault: str, helps: dict[str, bool]) -> NoReturn:

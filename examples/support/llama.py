@@ -152,14 +152,7 @@ class Llama(nnx.Module):
     def through_layers(self, x: jax.Array) -> jax.Array:
         """The backward pass keeps only each layer's input, and computes the rest again."""
         again = jax.checkpoint(_through_layer, prevent_cse=False)
-        memory = jax.typeof(self.layers.q_proj.kernel.get_value()).memory_space
-
-        def take_turn(x: jax.Array, layer: Layer) -> tuple[jax.Array, None]:
-            if memory == jax.memory.Space.Host:
-                layer = jax.device_put(layer, jax.memory.Space.Device)
-            return again(layer, x), None
-
-        return jax.lax.scan(take_turn, x, self.layers)[0]
+        return jax.lax.scan(lambda x, layer: (again(layer, x), None), x, self.layers)[0]
 
     def loss(self, x: jax.Array, labels: jax.Array, weights: jax.Array) -> jax.Array:
         """From the last layer's output: the weighted sum of the losses, per sequence."""

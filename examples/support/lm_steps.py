@@ -26,6 +26,7 @@ def loss_of(model: Llama, batch: Batch) -> jax.Array:
 
 
 @jax.jit
+@optax_lamb.streamed
 def held_out_loss(model: Llama, batch: Batch) -> jax.Array:
     def of_sequence(sequence: Batch) -> jax.Array:
         return loss_of(model, jax.tree.map(lambda x: x[None], sequence))
@@ -41,7 +42,7 @@ class Stepper:
     micro_batches: int = 1
     max_norm: float | None = None
     has_masters: bool = True
-    # For `Layerwise`, what of the layers lives in the host's memory: None, "state" or "all".
+    # For `Layerwise`, what lives in the host's memory: None, "state" or "all".
     offload: str | None = None
 
     def init(self, model: Llama) -> tuple[Any, Any]:
@@ -163,16 +164,9 @@ class Layerwise(Stepper):
         return _by_path(*changing[0])
 
     def layout(self, mesh: AnyMesh) -> tuple[Any, Any]:
-        (shared, layers), state = self.shapes[0]
-        params = (
-            common.shardings(shared, mesh),
-            common.shardings(layers, mesh, self.offload == "all"),
-        )
-        state = state._replace(
-            shared_state=common.shardings(state.shared_state, mesh),
-            layers_state=common.shardings(state.layers_state, mesh, bool(self.offload)),
-        )
-        return (params, state), ()
+        params, state = self.shapes[0]
+        params = common.shardings(params, mesh, self.offload == "all")
+        return (params, common.shardings(state, mesh, bool(self.offload))), ()
 
     def _trainer(self) -> Any:
         return optax_lamb.layerwise(

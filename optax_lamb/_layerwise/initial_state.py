@@ -1,10 +1,14 @@
 """Builds a `LayerwiseState`. If it is for the host, the device holds only a little at a time."""
 
+import collections
+from collections.abc import Iterable, Mapping
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from optax_lamb._base.arrays import on_host
+from optax_lamb._base.arrays import is_key, on_host
 from optax_lamb._base.trees import Tree, refilled
 from optax_lamb._base.xla_hints import opaque, together
 from optax_lamb._format import LayerwiseState
@@ -13,44 +17,63 @@ from optax_lamb._layerwise.optimizer import Optimizer, Part
 from optax_lamb._layerwise.streaming import Arrays, Stack, Stacks, scan_layers
 
 
-def initial_state(optimizer: Optimizer, offload: bool, params: Tree) -> LayerwiseState:
+def initial_state(
+    optimizer: Optimizer, layer_of: Mapping[int, str], offload: bool, params: Tree
+) -> LayerwiseState:
+    """`layer_of` gives the number of the layer for each leaf of a list."""
     leaves, axes = dict(enumerate(jax.tree.leaves(params))), optimizer.axes
-    shared = optimizer.as_seen({i: x for i, x in leaves.items() if i not in axes})
-    whole = optimizer.part(axes, is_stacked=True)
-    # XLA keeps only the small arrays of this, since the loops below replace all others.
-    first_layer = whole.init(optimizer.as_seen({i: leaves[i] for i in axes}))
-    arrays = {k: whole.for_all_layers(k, x) for k, x in first_layer.items() if k not in whole.own}
-    shared_state = optimizer.init_part(shared)
+    shared = optimizer.part(leaves.keys() - axes.keys(), is_stacked=False)
+    stacked = optimizer.part(axes, is_stacked=True)
+    # XLA keeps only those arrays of these two that are not replaced below.
+    arrays, first_layer = (
+        part.init(optimizer.as_seen({i: leaves[i] for i in part.leaves}))
+        for part in (shared, stacked)
+    )
+    arrays |= {
+        k: stacked.for_all_layers(k, x) for k, x in first_layer.items() if k not in stacked.own
+    }
     if offload:
-        shared_state, arrays = _sent_in_turn((shared_state, arrays))
+        by_layer: dict[object, Arrays] = collections.defaultdict(dict)
+        for i in shared.leaves:
+            by_layer[layer_of.get(i, i)][i] = leaves[i]
+        arrays = _on_host(arrays) | _on_host_in_turn(optimizer, by_layer.values())
     for depth, group in optimizer.by_depth(axes).items():
         assert depth
         stacks = {i: Stack(keys.hidden(leaves[i]), axes[i]) for i in group}
         part = optimizer.part(group, is_stacked=True)
         arrays |= _of_stacks(part, stacks, first_layer, depth, offload)
-    layers_state = refilled(whole.template, [arrays[place] for place in whole.entries])
-    return LayerwiseState(shared_state, layers_state)
+    states = (refilled(x.template, [arrays[k] for k in x.entries]) for x in (shared, stacked))
+    return LayerwiseState(*states)
 
 
-def _sent_in_turn(tree: Tree) -> Tree:
-    """All arrays but the scalars, on the host. Each one waits until the previous has arrived."""
-    arrays, structure = jax.tree.flatten(tree)
-    previous = None
-    for index in (index for index, x in enumerate(arrays) if x.ndim):
-        x, _ = together(arrays[index], previous)
-        previous = arrays[index] = on_host(x)
-    return jax.tree.unflatten(structure, arrays)
+def _on_host(arrays: Arrays) -> Arrays:
+    """The scalars stay on the device."""
+    return {k: on_host(x) if x.ndim else x for k, x in arrays.items()}
+
+
+def _on_host_in_turn(optimizer: Optimizer, layers: Iterable[Arrays]) -> Arrays:
+    """The own arrays of each layer, which is not begun until those of the last have arrived."""
+    arrays, latest = dict[Tree, Array](), None
+    for weights in layers:
+        part = optimizer.part(weights, is_stacked=False)
+        weights, _ = together(weights, latest)
+        new = {k: x for k, x in part.init(optimizer.as_seen(weights)).items() if k in part.own}
+        new, _ = together(new, latest)  # Zeros do not depend on the weights.
+        arrays |= _on_host(new)
+        latest = [arrays[k] for k in new] or latest
+    return arrays
 
 
 def _of_stacks(part: Part, weights: Stacks, one_layer: Arrays, depth: int, offload: bool) -> Arrays:
     """The arrays of this part alone, made a layer at a time."""
 
-    def blank(place: Tree) -> Stack:
-        """XLA only allocates one that is for the host."""
-        zeros = jnp.zeros_like(part.as_slice(place, one_layer[place]))
+    def blank(number: int, place: Tree) -> Stack:
+        """XLA only allocates one that is for the host. Of equal ones, it would make copies."""
+        row = part.as_slice(place, one_layer[place])
+        row = jnp.zeros_like(row) if is_key(row) else jnp.full_like(row, np.int32(number))
         axis = part.axis_of(place) or 0
-        zeros = jnp.broadcast_to(zeros, (*zeros.shape[:axis], depth, *zeros.shape[axis + 1 :]))
-        return Stack(on_host(zeros) if offload else zeros, axis)
+        array = jnp.broadcast_to(row, (*row.shape[:axis], depth, *row.shape[axis + 1 :]))
+        return Stack(on_host(array) if offload else array, axis)
 
     def add_layer(stacks: Stacks, index: Array, layer: Arrays, _: Arrays) -> Tree:
         arrays = {k: part.as_slice(k, x) for k, x in part.init(layer).items() if k in stacks}
@@ -58,7 +81,6 @@ def _of_stacks(part: Part, weights: Stacks, one_layer: Arrays, depth: int, offlo
         arrays = opaque(arrays) if offload else arrays
         return {k: stacks[k].with_layer(x, index) for k, x in arrays.items()}, ({}, {}), None
 
-    stacks, _, _ = scan_layers(
-        [], add_layer, {k: blank(k) for k in part.own}, weights, ({}, {}), depth
-    )
+    stacks = {place: blank(number, place) for number, place in enumerate(sorted(part.own))}
+    stacks, _, _ = scan_layers([], add_layer, stacks, weights, ({}, {}), depth)
     return {k: x.array for k, x in stacks.items()}

@@ -73,18 +73,6 @@ class Optimizer:
             self._parts[key] = Part(self, list(key[0]), is_stacked)
         return self._parts[key]
 
-    def init_part(self, weights: Arrays) -> Tree:
-        params = self.masked(weights)
-        state, by_path = self.tx.init(params), dict(with_paths(params))
-
-        def sharded(entry: Entry) -> Array:
-            """Under `jit`, the zeros of an Optax optimizer would be replicated."""
-            weight: Tree = by_path.get(entry.path)
-            mirrors = is_trainable(weight) and np.shape(weight) == np.shape(entry.value)
-            return following_sharding(entry.value, weight) if mirrors else entry.value
-
-        return refilled(state, [sharded(x) for x in describe_by_field(state, params)])
-
     def advance(self, state: Arrays, skip: Array, extra_args: Mapping[str, object]) -> Arrays:
         """The new common arrays. They depend on no gradient, so a step of no leaves gives them."""
         new: Arrays = {}
@@ -135,7 +123,16 @@ class Part:
         }
 
     def init(self, weights: Arrays) -> Arrays:
-        arrays = jax.tree.leaves(self._optimizer.init_part(weights))
+        params = self._optimizer.masked(weights)
+        state, by_path = self._optimizer.tx.init(params), dict(with_paths(params))
+
+        def sharded(entry: Entry) -> Array:
+            """Under `jit`, the zeros of an Optax optimizer would be replicated."""
+            weight: Tree = by_path.get(entry.path)
+            mirrors = is_trainable(weight) and np.shape(weight) == np.shape(entry.value)
+            return following_sharding(entry.value, weight) if mirrors else entry.value
+
+        arrays = map(sharded, describe_by_field(state, params))
         return dict(zip(self.entries, arrays, strict=True))
 
     def axis_of(self, place: Path) -> int | None:

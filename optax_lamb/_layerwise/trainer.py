@@ -183,8 +183,8 @@ class Trainer:
 
     def _jitted_init(self, params: Tree, batch: Tree, args: Tree) -> Any:
         placement.require_true_types(params, *args)
-        _, optimizer, _ = self._from_shapes(params, batch, args)
-        return jax.jit(functools.partial(initial_state, optimizer, self.offload))
+        program, optimizer, _ = self._from_shapes(params, batch, args)
+        return jax.jit(functools.partial(initial_state, optimizer, program.groups, self.offload))
 
     def _from_shapes(
         self, params: Tree, batch: Tree, args: Tree

@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from orbax.checkpoint._src.serialization import replica_slices
 
 import finetune_lm
 import tiny_llama
 from benchmarks.accuracy import lm_gain
 from helpers import assert_same_bits, contents
 from lm_runs import TEXT, flags, metrics_of, printed, weights
-from support import fitting, llama_files, pretrained, resuming
+from support import fitting, llama_files, pinned_pool, pretrained, resuming
 
 OPTIONS = "--batch", 2 * jax.device_count(), "--micro-batches", 2, "--max-norm", 0.1
 
@@ -53,18 +54,40 @@ def test_too_little_host_memory_stops_it_early_with_remedies(folder, tmp_path, m
         start_without_weights(folder, tmp_path)
 
 
-def test_the_limit_on_pinned_memory_that_it_asks_for_is_enough(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(fitting, "pinned_by", lambda program: 385 * 10**9)
-    monkeypatch.setattr(fitting, "room_on_the_host", lambda: 10**13)
+def test_on_a_gpu_every_run_gets_a_pool_and_the_printed_peak_counts_it(
+    folder, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(fitting, "pinned_pool_for", lambda placed, scratch: 30 * 10**9)
+    monkeypatch.setattr(fitting, "room_on_the_host", lambda: jax.device_count() * 64 * 10**9)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr("optax_lamb._layerwise.trainer.require_sound_jax", lambda: None)
     monkeypatch.setattr("optax_lamb._layerwise.streaming.require_sound_jax", lambda: None)
-    monkeypatch.delenv(fitting.PINNED_LIMIT, raising=False)
-    with pytest.raises(SystemExit, match=r"allows 64\. Set XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB=367"):
+    for name in pinned_pool.LIMIT, pinned_pool.AT_ONCE:
+        monkeypatch.delenv(name, raising=False)
+    with pytest.raises(pinned_pool.NotSetUp, match=r"GB=28 and .*PREALLOCATE=true") as raised:
         start_without_weights(folder, tmp_path)
-    monkeypatch.setenv(fitting.PINNED_LIMIT, "367")
+    for name, value in raised.value.settings.items():
+        monkeypatch.setenv(name, value)
     with pytest.raises(SystemExit, match=r"has no model\.safetensors"):
         start_without_weights(folder, tmp_path)
+    monkeypatch.setenv(pinned_pool.LIMIT, "64")  # That is 69 GB.
+    with pytest.raises(SystemExit, match=r"(?s)not fit the host's memory.*A lower XLA_PJRT"):
+        start_without_weights(folder, tmp_path)
+    monkeypatch.setenv(pinned_pool.LIMIT, "27")
+    with pytest.raises(SystemExit, match=r"needs 28 GiB .* allows 27"):
+        pinned_pool.chosen_size(30 * 10**9)
+
+
+def test_a_full_pool_is_not_blamed_on_the_disk(tmp_path, monkeypatch):
+    def transfer(*args, **kwargs):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of host memory")
+
+    monkeypatch.setattr(replica_slices, "transfer_arrays_to_host", transfer)
+    with (
+        pytest.raises(SystemExit, match=r"(?s)^Cannot fetch .* raise XLA_PJRT_GPU_HOST"),
+        resuming.Checkpoints(tmp_path) as checkpoints,
+    ):
+        checkpoints.save(1, [jnp.ones(2)])
 
 
 def test_a_refused_jax_gets_a_message(folder, tmp_path, monkeypatch):
@@ -104,7 +127,7 @@ def test_loading_and_exporting_hold_pieces_and_the_shards_read_back(tmp_path, mo
     assert stacked.nbytes < most < 1.25 * stacked.nbytes
 
     loaded = {key: source.read(key, jnp.bfloat16) for key in source.shapes}
-    on_host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    on_host = jax.memory.Space.Host
     arrays, export = jax.device_put(loaded, on_host), tmp_path / "export"
     source.export(export, arrays, jnp.bfloat16)  # An earlier export, in a single file.
     (export / "model-notes.txt").write_text("The user's own.")
