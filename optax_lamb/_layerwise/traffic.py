@@ -53,14 +53,17 @@ class Traffic:
         if not (coming or self._unsent):
             self._fetched = {}
             return work(*inputs)
-        # Their keys are of several types, which JAX cannot sort.
-        keys, arrays = (list(coming), list(self._unsent)), (coming.values(), self._unsent.values())
-        inputs, arriving, leaving = together(inputs, *map(list, arrays))
-        moved = list(map(on_device, arriving)), list(map(on_host, leaving))
-        result, *moved_by_then = together(work(*inputs), *moved)
-        fetched, sent = (dict(zip(*x, strict=True)) for x in zip(keys, moved_by_then, strict=True))
-        self._fetched, self._unsent, self.sent = fetched, {}, self.sent | sent
-        return result
+        # These are lists, since JAX cannot sort keys of several types.
+        arriving, leaving = list(coming.values()), list(self._unsent.values())
+        inputs, arriving, leaving = together(inputs, arriving, leaving)
+        arriving, leaving = list(map(on_device, arriving)), list(map(on_host, leaving))
+        results, structure = jax.tree.flatten(work(*inputs))
+        # Each host array in a barrier adds to the time that XLA takes for all the others.
+        computed = {i: x for i, x in enumerate(results) if not is_on_host(x)}
+        computed, arriving, leaving = together(computed, arriving, leaving)
+        self.sent |= zip(self._unsent, leaving, strict=True)
+        self._fetched, self._unsent = dict(zip(coming, arriving, strict=True)), {}
+        return jax.tree.unflatten(structure, [computed.get(i, x) for i, x in enumerate(results)])
 
     def finish_sending(self, then: Tree) -> Tree:
         """The same tree, once the unsent arrays have left. Their memory is then free."""

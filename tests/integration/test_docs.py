@@ -39,7 +39,7 @@ def test_the_code_of_a_page_runs_and_its_optimizers_lose_no_steps(page, tmp_path
     monkeypatch.chdir(tmp_path)
     namespace, optimizers = {"__name__": "__main__"}, {}
     for block in code_of(page):
-        if "pinned_host" in block and not HOST_MEMORY_WORKS:
+        if re.search("pinned_host|many_transfers", block) and not HOST_MEMORY_WORKS:
             continue
         if IS_OLDEST_OPTAX and re.search("selective_transform|MuonDimensionNumbers", block):
             continue
