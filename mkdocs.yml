@@ -6,6 +6,7 @@ exclude_docs: |
   __pycache__/
 hooks:
   - docs/top_level_pages.py
+  - docs/linked_names.py
 watch: [optax_lamb, README.md, CHANGELOG.md, CONTRIBUTING.md]
 
 nav:
@@ -13,9 +14,11 @@ nav:
       - Overview: README.md
       - getting-started.md
       - examples.md
+      - language-model.md
   - Guides:
       - finetuning.md
       - precision.md
+      - lamb.md
       - layerwise.md
       - large-models.md
       - chains.md
@@ -23,11 +26,19 @@ nav:
       - scaling.md
       - recipes.md
       - porting.md
-  - Reference:
-      - api.md
-      - state-format.md
       - troubleshooting.md
+  - API:
+      - All names: api.md
+      - api-optimizers.md
+      - api-transforms.md
+      - api-layerwise.md
+      - api-helpers.md
+      - api-states.md
+  - Reference:
+      - accuracy.md
       - performance.md
+      - state-format.md
+      - limits.md
       - CHANGELOG.md
   - Development:
       - CONTRIBUTING.md
@@ -37,6 +48,8 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.sections, toc.integrate]
+
+extra_css: [tables.css]
 
 validation:
   anchors: warn
@@ -50,12 +63,14 @@ markdown_extensions:
       permalink: true
 
 plugins:
-  - search
+  - search:
+      # With quotes and punctuation as separators, `split8` finds `master_weights="split8"`.
+      separator: '[\s\-,:;!?=\[\](){}"''`/“”’]+|\.(?!\d)'
   - mkdocstrings:
       handlers:
         python:
           options:
-            heading_level: 3
+            heading_level: 2
             show_root_heading: true
             show_root_full_path: false
             show_bases: false

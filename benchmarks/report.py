@@ -16,7 +16,7 @@ from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-PACKAGES = ("optax", "jax", "numpy", "flashoptim", "rollfast")
+PACKAGES = ("optax", "jax", "numpy", "flashoptim", "rollfast", "torch")
 DONE, FAILED, CUT_SHORT = "Done", "Failed", "Cut short"
 
 

@@ -132,10 +132,25 @@ def scale_by_adam(
         nu = b2 * nu + (1 - b2) * abs(grad)**2
         direction = (mu / (1 - b1**t)) / (sqrt(nu / (1 - b2**t) + eps_root) + eps)
 
-    The arguments are those of `adamw` and `lamb`. The state is an `optax.ScaleByAdamState`, or with
-    packed moments a `Packed2AdamState`. A leaf with no gradient, or that is not floating point,
-    gets the direction None, which `with_master_weights` turns into no change. It keeps no masters,
-    so `init` warns if it is given 16-bit parameters.
+    The state is an `optax.ScaleByAdamState`, or with packed moments a `Packed2AdamState`. A leaf
+    with no gradient, or that is not floating point, gets the direction None, which
+    `with_master_weights` turns into no change. It keeps no masters, so `init` warns if it is given
+    16-bit parameters.
+
+    Args:
+        b1: The decay of `mu`, in [0, 1).
+        b2: The decay of `nu`, in [0, 1).
+        eps: Added outside the square root.
+        eps_root: Added inside it. Set it above 0 to differentiate through the update.
+        mu_dtype: Keeps `mu` alone in this dtype, rounded to nearest as in Optax. `moment_dtype`
+            saves more, has no bias, and overrules this.
+        nesterov: True takes the direction from `b1 * mu + (1 - b1) * grad`, each term corrected
+            for its own bias.
+        bias_correction: False leaves out both divisions by `1 - b**t`.
+        grad_averaging: False makes the first line `mu = b1 * mu + grad`.
+        moment_dtype: None or float32 keeps the moments in 8 bytes, bfloat16 in 4, and `"packed2"`
+            in 2. The last two are rounded stochastically. `"packed"` only opens saved states.
+        key: An integer or a PRNG key that seeds stochastic rounding.
 
     Examples:
         >>> tx = optax_lamb.scale_by_adam()
@@ -205,13 +220,30 @@ def adamw(
         w = w - learning_rate * (adam.direction(mu, nu) + weight_decay * w)
 
     Adam's moments and direction are those of `scale_by_adam`. For a bfloat16 or float16 leaf, `w`
-    is its float32 master. The arguments are those of `lamb`, and two more.
+    is its float32 master.
 
     Args:
+        learning_rate: A number or a schedule.
+        b1: The decay of `mu`, in [0, 1).
+        b2: The decay of `nu`, in [0, 1).
+        eps: Added outside the square root.
+        eps_root: Added inside it. Set it above 0 to differentiate through the update.
         mu_dtype: Keeps `mu` alone in this dtype, rounded to nearest as in Optax. `moment_dtype`
             saves more, has no bias, and overrules this.
+        weight_decay: A number or a schedule.
+        mask: False where a leaf is not decayed: a tree, a prefix or a function of the parameters.
         nesterov: True takes the direction from `b1 * mu + (1 - b1) * grad`, each term corrected
             for its own bias.
+        master_weights: What the state keeps of each master, beside its 16-bit parameter.
+            `"float32"` takes 4 bytes and is exact. `"split"` takes 2, and `"split8"` 1.
+            `"stochastic"` keeps nothing, and rounds each new weight at random, without bias. None
+            keeps nothing, and rounds to nearest, which loses small steps.
+        moment_dtype: None or float32 keeps the moments in 8 bytes, bfloat16 in 4, and `"packed2"`
+            in 2. The last two are rounded stochastically. `"packed"` only opens saved states.
+        update_dtype: None gives the updates of 16-bit leaves their own dtype, or else float32.
+        key: An integer or a PRNG key that seeds stochastic rounding.
+        dither: True makes 16-bit parameters follow even a small move of their masters, on average.
+            False rounds them to nearest. `with_master_weights` says more.
 
     Returns:
         A transformation whose state is a `MasterWeightsState` around an `optax.ScaleByAdamState`,
@@ -223,9 +255,8 @@ def adamw(
         >>> sum(x.nbytes for x in jax.tree.leaves(state)) // 1000
         3
     """
-    learning_rate_or_sign = (
-        -1.0 if learning_rate is None else learning_rate
-    )  # -1 cancels the rule's minus.
+    # -1 cancels the rule's minus.
+    learning_rate_or_sign = -1.0 if learning_rate is None else learning_rate
     checks.rate_and_decay(learning_rate_or_sign, weight_decay)
     checks.boolean("nesterov", nesterov)
     options = AdamOptions(b1, b2, eps, eps_root)

@@ -121,12 +121,16 @@ def lamb(
             split. `shard_map` knows which leaves are split: they need this option, or `()` to keep
             the shards apart, and the others count once. `pmap` and `check_vma=False` do not know:
             there, give a tree with None for replicated leaves.
-        master_weights: The `storage` of `with_master_weights`.
+        master_weights: What the state keeps of each master, beside its 16-bit parameter.
+            `"float32"` takes 4 bytes and is exact. `"split"` takes 2, and `"split8"` 1.
+            `"stochastic"` keeps nothing, and rounds each new weight at random, without bias. None
+            keeps nothing, and rounds to nearest, which loses small steps.
         moment_dtype: None or float32 keeps the moments in 8 bytes, bfloat16 in 4, and `"packed2"`
             in 2. The last two are rounded stochastically. `"packed"` only opens saved states.
-        update_dtype: As in `with_master_weights`.
+        update_dtype: None gives the updates of 16-bit leaves their own dtype, or else float32.
         key: An integer or a PRNG key that seeds stochastic rounding.
-        dither: As in `with_master_weights`.
+        dither: True makes 16-bit parameters follow even a small move of their masters, on average.
+            False rounds them to nearest. `with_master_weights` says more.
 
     Returns:
         A transformation whose state is a `MasterWeightsState` around the pair

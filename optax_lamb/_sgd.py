@@ -98,12 +98,16 @@ def momentum_sgd(
             as PyTorch and Optax do. The two differ only while the learning rate changes.
         fp32_update: False rounds every operation to float16, as Caffe2's kernel does by default.
             It needs float16 leaves and `master_weights=None`, and keeps a float16 trace.
-        master_weights: The `storage` of `with_master_weights`.
+        master_weights: What the state keeps of each master, beside its 16-bit parameter.
+            `"float32"` takes 4 bytes and is exact. `"split"` takes 2, and `"split8"` 1.
+            `"stochastic"` keeps nothing, and rounds each new weight at random, without bias. None
+            keeps nothing, and rounds to nearest, which loses small steps.
         momentum_dtype: None, float32, bfloat16 or float16. A 16-bit trace is rounded
             stochastically, or to nearest with `master_weights=None`.
-        update_dtype: As in `with_master_weights`.
+        update_dtype: None gives the updates of 16-bit leaves their own dtype, or else float32.
         key: An integer or a PRNG key that seeds stochastic rounding.
-        dither: As in `with_master_weights`.
+        dither: True makes 16-bit parameters follow even a small move of their masters, on average.
+            False rounds them to nearest. `with_master_weights` says more.
 
     Returns:
         A transformation whose state is a `MasterWeightsState` around a `MomentumSgdState`, or

@@ -48,9 +48,8 @@ class Run(NamedTuple):
 
 BASELINE = Run(unstacked_lamb, jnp.float32)
 RUNS = {
-    "bf16": Run(ours()),
-    "bf16-cast": Run(ours(), sets_masters=False),
-    "split-packed": Run(ours(master_weights="split", moment_dtype="packed2")),
+    "12-byte": Run(ours()),
+    "12-byte-cast": Run(ours(), sets_masters=False),
     "3-byte": Run(ours(master_weights="split8", moment_dtype="packed2")),
     "2-byte": Run(ours(master_weights="stochastic", moment_dtype="packed2")),
     "optax-bf16": Run(unstacked_lamb, sets_masters=False),

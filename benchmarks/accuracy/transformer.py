@@ -19,11 +19,10 @@ LEARNING_RATES = {"lamb": 0.002, "adamw": 0.0003, "muon": 0.001, "lion": 0.0001}
 
 # The dtype of the parameters, and the optimizer's options. Bytes are of state per parameter.
 MODES: dict[str, tuple[Any, dict[str, Any]]] = {
-    "bf16": (jnp.bfloat16, {}),
+    "12-byte": (jnp.bfloat16, {}),
     "fp16": (jnp.float16, {}),
-    "split": (jnp.bfloat16, {"master_weights": "split"}),
+    "10-byte": (jnp.bfloat16, {"master_weights": "split"}),
     "5-byte": (jnp.bfloat16, {"master_weights": "split8", "moment_dtype": jnp.bfloat16}),
-    "split-packed": (jnp.bfloat16, {"master_weights": "split", "moment_dtype": "packed2"}),
     "4-byte": (jnp.bfloat16, {"master_weights": "stochastic", "moment_dtype": jnp.bfloat16}),
     "3-byte": (jnp.bfloat16, {"master_weights": "split8", "moment_dtype": "packed2"}),
     "2-byte": (jnp.bfloat16, {"master_weights": "stochastic", "moment_dtype": "packed2"}),
@@ -33,10 +32,11 @@ MODES: dict[str, tuple[Any, dict[str, Any]]] = {
     "optax-bf16": (jnp.bfloat16, {}),
 }
 # Muon and Lion come from Optax, and get the same modes from `with_master_weights`. They keep one
-# moment, so bfloat16 makes it as small as the packed pair of LAMB and AdamW.
+# moment, so bfloat16 makes it as small as the packed pair of LAMB and AdamW. In float32, their
+# state is 4 bytes smaller than the mode's name says.
 WRAPPED_MODES: dict[str, dict[str, Any]] = {
-    **{mode: {} for mode in ("bf16", "fp16", "fp32")},
-    "split": {"storage": "split"},
+    **{mode: {} for mode in ("12-byte", "fp16", "fp32")},
+    "10-byte": {"storage": "split"},
     "3-byte": {"storage": "split8", "moment_dtype": jnp.bfloat16},
     "2-byte": {"storage": "stochastic", "moment_dtype": jnp.bfloat16},
     "no-master": {"storage": None},

@@ -249,7 +249,7 @@ def main() -> None:
         # On a whole model, the TPU's prefetches into on-chip memory blur the count of bytes.
         tree = args.tree or ("large" if target == "tpu" else "bert")
         results[target] = (
-            [row for name in args.only or ["lamb-bf16"] for row in several_devices(target, name)]
+            [row for name in args.only or ["lamb-12byte"] for row in several_devices(target, name)]
             if args.sharded
             else one_device(target, tree, args.only or names)
         )

@@ -15,16 +15,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import workloads
-from benchmarks.speed import stopwatch
+from benchmarks.speed import pytorch, stopwatch
 from benchmarks.speed.stopwatch import Runner
 
 SUITES = {
-    "first": "optax.lamb lamb-bf16 lamb-3byte optax.adamw adamw-bf16 adamw-3byte",
-    "core": "optax.lamb optax.adamw optax.adamw-wrapped lamb lamb-bf16 lamb-fp16 parts optax.sgd "
+    "first": "optax.lamb lamb-12byte lamb-3byte optax.adamw adamw-12byte adamw-3byte "
+    "torch.adamw torch.adamw-masters",
+    "peers": "torch.adamw torch.adamw-masters optax.adamw adamw adamw-12byte",
+    "core": "optax.lamb optax.adamw optax.adamw-wrapped lamb lamb-12byte lamb-fp16 parts optax.sgd "
     "sgd no-op",
-    "storages": "optax.lamb lamb lamb-bf16 lamb-split lamb-5byte lamb-split-packed lamb-4byte "
+    "storages": "optax.lamb lamb lamb-12byte lamb-10byte lamb-5byte lamb-4byte "
     "lamb-3byte lamb-2byte no-op",
-    "adamw": "optax.adamw adamw adamw-bf16 adamw-split adamw-5byte adamw-split-packed adamw-4byte "
+    "adamw": "optax.adamw adamw adamw-12byte adamw-10byte adamw-5byte adamw-4byte "
     "adamw-3byte adamw-2byte no-op",
     "options": "optax.lamb lamb-options lamb-clipped lamb-fp16-scaled "
     "optax.sgd-bf16 sgd-bf16 sgd-split sgd-split8 sgd-2byte no-op",
@@ -73,13 +75,21 @@ def measure(tree: str, names: list[str], rounds: int, steps: int | None) -> dict
     for name in names:
         if name == "no-op":
             runners[name] = optax_runner(weights, contenders["lamb"], lambda *x: x[:2], steps)
+        elif name in pytorch.LEAST_BYTES:
+            if reason := pytorch.why_absent():
+                print(f"{name} is left out: {reason}.")
+            else:
+                runners[name] = pytorch.runner(name, weights.cut, steps)
         else:
             step = workloads.stepper(contenders[name].optimizer)
             runners[name] = optax_runner(weights, contenders[name], step, steps)
+    if not runners:
+        raise SystemExit("No contender is left to time.")
     seconds = stopwatch.interleave(runners | {"copy": copy_runner()}, rounds)
     bandwidth = 8 * COPIED / seconds["copy"][1]
 
     least = {name: x.least_bytes for name, x in contenders.items()} | {"no-op": 0}
+    least |= pytorch.LEAST_BYTES
     rows = stopwatch.rows_of(runners, seconds)
     for row in rows:
         row["floor ms"] = 1e3 * least[row["contender"]] * size / bandwidth
@@ -102,7 +112,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument(
         "--only",
         nargs="+",
-        choices=[*workloads.contenders("bert"), "no-op"],
+        choices=[*workloads.contenders("bert"), *pytorch.LEAST_BYTES, "no-op"],
         help="time these in place of the suites; the first is the baseline",
     )
     parser.add_argument("--rounds", type=workloads.count, default=5, help="of three samples each")

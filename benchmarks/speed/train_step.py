@@ -25,7 +25,7 @@ def main(argv: list[str] | None = None) -> None:
     shape = train_transformer.BATCH, train_transformer.CONTEXT + 1
     batch = np.random.default_rng(0).integers(VOCABULARY, size=shape, dtype=np.int32)
     runners = {}
-    for mode in ("optax-fp32", "fp32", "bf16"):
+    for mode in ("optax-fp32", "fp32", "12-byte"):
         dtype, tx = transformer.MODES[mode][0], transformer.make_optimizer(mode, 1000)
         model = train_transformer.Transformer(VOCABULARY, args.width, dtype, default_compute(), 0)
         graph, params = nnx.split(model)

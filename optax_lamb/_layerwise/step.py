@@ -26,13 +26,21 @@ from optax_lamb._step.schedules import plain_norm
 
 
 class Report(NamedTuple):
-    """What a step of `layerwise` says about itself."""
+    """What a step of `layerwise` says about itself.
+
+    Attributes:
+        loss: The mean over the micro-batches and the replicas, before the step.
+        aux: None without `has_aux`. With `micro_batches`, it is stacked on a new first axis.
+        grad_norm: The norm of all trained leaves' gradients, before any clipping.
+        skipped: Whether nothing has changed, because the loss or a gradient was not finite.
+        partial: Whether only some leaves were stepped, because the others' were not finite.
+    """
 
     loss: Array
-    aux: Tree  # None without `has_aux`. With `micro_batches`, it is stacked on a new first axis.
-    grad_norm: Array  # Over all trained leaves, before any clipping.
-    skipped: Array  # Whether nothing has changed, because the loss or a gradient was not finite.
-    partial: Array  # Whether only some leaves were stepped, because the others' were not finite.
+    aux: Tree
+    grad_norm: Array
+    skipped: Array
+    partial: Array
 
 
 class _Outcome(NamedTuple):

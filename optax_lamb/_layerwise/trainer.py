@@ -76,11 +76,7 @@ def layerwise(
             leaves every array in the memory where it found it. This is meant for GPUs.
 
     Returns:
-        A trainer. Its `init(params, batch, *args)` gives a `LayerwiseState`. Its `step(params,
-        state, batch, *args, **extra_args)` gives `params, state, report`, and passes the extra
-        arguments to `tx.update`. The report has `loss`, `aux`, `grad_norm`, `skipped` and
-        `partial`. Its `describe(params, batch, *args)` lists the layers that it has found, and
-        `restore_target(params, batch, *args)` gives the shapes to restore a saved run into.
+        A `Trainer`, with the methods `init`, `step`, `restore_target` and `describe`.
 
     Examples:
         >>> def loss_fn(params, batch):
@@ -110,7 +106,7 @@ def layerwise(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trainer:
-    """What `layerwise` returns."""
+    """What `layerwise` returns. Its methods take the arguments of the loss function."""
 
     tx: optax.GradientTransformationExtraArgs
     loss_fn: Callable[..., Any]
@@ -143,7 +139,7 @@ class Trainer:
     def step(
         self, params: Tree, state: Tree, batch: Tree, *args: Any, **extra_args: object
     ) -> tuple[Tree, LayerwiseState, Report]:
-        """The new parameters and state, and a report. The keyword arguments go to `tx.update`.
+        """The new parameters and state, and a `Report`. The keyword arguments go to `tx.update`.
 
         A typed key among the parameters comes back advanced, so the next step draws new numbers.
         If the loss is not finite, the step is skipped. With `max_norm`, it is also skipped if any

@@ -20,12 +20,12 @@ SHAPES, CONTENDERS = workloads.TREES["bert-1"](), workloads.contenders("bert-1")
 # Kernels and bytes moved on an H100, and bytes of scratch on a CPU.
 BUDGETS = {
     "lamb": (41, 40.1, 0.3),
-    "lamb-bf16": (41, 44.1, 0.3),
-    "lamb-split": (41, 38.1, 1.2),
+    "lamb-12byte": (41, 44.1, 0.3),
+    "lamb-10byte": (41, 38.1, 1.2),
     "lamb-4byte": (45, 20.1, 0.3),
     "lamb-3byte": (47, 17.1, 1.2),
     "lamb-2byte": (47, 14.1, 0.3),
-    "adamw-bf16": (17, 30.1, 0.01),
+    "adamw-12byte": (17, 30.1, 0.01),
     "adamw-3byte": (22, 12.1, 1.2),
     "adamw-2byte": (21, 10.1, 0.01),
     "lamb-no-master": (41, 32.1, 0.3),
@@ -40,13 +40,13 @@ BUDGETS = {
 # The H100's machine instructions for each element of a large leaf, in all passes together.
 INSTRUCTIONS = {
     "adamw": 34,
-    "adamw-bf16": 88,
+    "adamw-12byte": 88,
     "adamw-5byte": 112,
     "adamw-4byte": 89,
     "adamw-3byte": 143,
     "adamw-2byte": 119,
     "lamb": 60,
-    "lamb-bf16": 129,
+    "lamb-12byte": 129,
     "lamb-5byte": 150,
     "lamb-4byte": 118,
     "lamb-3byte": 197,
@@ -85,7 +85,7 @@ def test_scratch_on_a_cpu(name):
 
 @pytest.mark.parametrize("shape", [(768, 50257), (3, 3, 128, 128), (64, 256), (4096, 16)], ids=str)
 def test_odd_vocabularies_convolutions_and_adapters_on_an_h100(shape, h100):
-    found = compiled.count_step("h100", workloads.uniform(1, *shape), CONTENDERS["lamb-bf16"])
+    found = compiled.count_step("h100", workloads.uniform(1, *shape), CONTENDERS["lamb-12byte"])
     assert found["bytes/param"] <= 44.6
     assert found["scratch/param"] <= 0.5
 
@@ -131,7 +131,9 @@ def test_small_leaves_add_little_to_the_cpus_program_for_a_large_model():
 
     def length(rows, leaves):
         shapes = {"table": (rows, 1024)} | workloads.uniform(leaves, 768)
-        return compiled.compile_step("cpu", shapes, CONTENDERS["lamb-bf16"]).as_text().count(" = ")
+        return (
+            compiled.compile_step("cpu", shapes, CONTENDERS["lamb-12byte"]).as_text().count(" = ")
+        )
 
     alone = length(8192, 0)
     assert length(8192, 32) - alone < (length(1024, 32) - alone) / 3

@@ -1,6 +1,5 @@
 """Runs the code of the manual and of the docstrings."""
 
-import ast
 import doctest
 import inspect
 import re
@@ -11,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
+from flax import nnx, serialization
 
 import optax_lamb
 from helpers import (
@@ -22,7 +21,7 @@ from helpers import (
     random_tree,
     stepper,
 )
-from manual import PAGES, ROOT, code_of
+from manual import PAGES, ROOT, code_of, defined_in
 from support import llama
 
 PUBLIC = {name: getattr(optax_lamb, name) for name in optax_lamb.__all__ if name != "ops"}
@@ -121,31 +120,62 @@ def test_every_public_name_has_an_example_that_runs(name):
     assert (failed, attempted > 0) == (0, True)
 
 
-def test_the_reference_has_every_public_name():
-    text = (ROOT / "docs/api.md").read_text(encoding="utf-8")
-    assert sorted(re.findall(r"^::: optax_lamb\.(\S+)", text, re.MULTILINE)) == sorted(PUBLIC)
+def entries_of(page):
+    return re.findall(r"^::: (optax_lamb\.[^_]\S*)", page.read_text(encoding="utf-8"), re.MULTILINE)
 
 
-def test_the_troubleshooting_page_quotes_every_message_and_no_other():
-    def text_of(node):
-        constants = (x.value for x in ast.walk(node) if isinstance(x, ast.Constant))
-        return "|".join(x for x in constants if isinstance(x, str))
+def test_the_reference_has_every_public_name_once_and_in_its_table():
+    wanted = sorted(f"optax_lamb.{name}" for name in PUBLIC)
+    assert sorted(entry for page in PAGES for entry in entries_of(page)) == wanted
+    table = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    assert sorted(re.findall(r"\.md#(optax_lamb\.\S+)\)", table)) == wanted
 
-    page = (ROOT / "docs/troubleshooting.md").read_text(encoding="utf-8")
-    quotes = re.findall("“(.*?)”", page)
-    sources = (x.read_text(encoding="utf-8") for x in (ROOT / "optax_lamb").rglob("*.py"))
-    modules = [ast.parse(source) for source in sources]
-    calls = [x for module in modules for x in ast.walk(module) if isinstance(x, ast.Call)]
-    messages = [text_of(x) for x in calls if re.search(r"(Error|\.warn)$", ast.unparse(x.func))]
-    assert len(messages) > 100
-    assert [x for x in messages if x and not any(quote in x for quote in quotes)] == []
-    everything = "|".join(map(text_of, modules))
-    assert [quote for quote in quotes if quote not in everything] == []
+
+@pytest.mark.parametrize("name", ["lamb", "adamw", "momentum_sgd", "scale_by_adam", "layerwise"])
+def test_a_docstring_lists_its_own_arguments(name):
+    section = inspect.getdoc(PUBLIC[name]).split("Args:\n")[1].split("\n\n")[0]
+    listed = re.findall(r"^    (\w+): ", section, re.MULTILINE)
+    assert listed == list(inspect.signature(PUBLIC[name]).parameters)
+
+
+def texts_of(page):
+    return re.findall(r"```text\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def test_the_troubleshooting_page_quotes_whole_messages():
+    params = {"kernel": jnp.ones((4, 4), jnp.bfloat16)}
+    tx, small = optax_lamb.adamw(1e-3), optax_lamb.adamw(1e-3, master_weights="split8")
+    chain = optax.chain(tx, optax.scale(0.5))
+    faults = [
+        lambda: optax_lamb.check_precision(optax.adamw(1e-3), params),
+        lambda: optax_lamb.check_saved_state(small.init(params), tx.init(params)),
+        lambda: tx.update(params, serialization.to_state_dict(tx.init(params)), params),
+        lambda: chain.update(params, chain.init(params), params),
+    ]
+    for fault, quote in zip(faults, texts_of(ROOT / "docs/troubleshooting.md"), strict=True):
+        with pytest.raises((ValueError, TypeError)) as raised:
+            fault()
+        assert str(raised.value).split() == quote.split()
+
+
+def test_getting_started_runs_twice_and_prints_what_it_shows(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page, number = ROOT / "docs/getting-started.md", r"\d+\.\d+"
+    for _ in range(2):
+        names = defined_in(page)
+        found = [float(x) for x in re.findall(number, capsys.readouterr().out)]
+        shown = [float(x) for x in re.findall(number, "".join(texts_of(page)))]
+        assert found == pytest.approx(shown, abs=0.011)
+    full, bf16 = names["float32_loss"], names["bf16_loss"]
+    ours, small = (names["loss_of"](names[x]) for x in ("model", "small_model"))
+    assert bf16 > 2 * full and abs(ours / full - 1) < 0.05 and abs(small / full - 1) < 0.1
 
 
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
-    return [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
+    return [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings] + entries_of(
+        page
+    )
 
 
 def test_links_lead_somewhere():

@@ -10,13 +10,15 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 import pytest
 
 import train_transformer
 from benchmarks import report, workloads
 from benchmarks.accuracy import peers
 from benchmarks.counts import compiled, machine_code
-from benchmarks.speed import stopwatch, timing
+from benchmarks.speed import pytorch, stopwatch, timing
 
 HLO = """
 ENTRY %main (p: bf16[8,4]) -> f32[8] {
@@ -91,10 +93,34 @@ def test_timing_holds_one_contenders_arrays_at_a_time(tiny_trees, tmp_path, monk
 
 def test_every_row_of_the_suites_is_known_and_traces():
     known = workloads.contenders("bert")
-    assert set(" ".join(timing.SUITES.values()).split()) <= {*known, "no-op"}
+    assert set(" ".join(timing.SUITES.values()).split()) <= {*known, *pytorch.LEAST_BYTES, "no-op"}
     for contender in known.values():
         inputs = workloads.abstract_inputs({"kernel": (3, 5), "bias": (3,)}, contender)
         assert jax.eval_shape(workloads.stepper(contender.optimizer), *inputs)[0] == inputs[0]
+
+
+@pytest.mark.parametrize("name", pytorch.LEAST_BYTES)
+def test_pytorchs_contenders_take_the_steps_of_adamw(name):
+    pytest.importorskip("torch", reason='Needs `pip install ".[parity]"`.')
+    weights, grads = np.ones(3, np.float32), np.float32([1, -1, 2])
+    (found,), step = pytorch.stepper(name, [weights], [grads])
+    tx = optax.adamw(1e-3, weight_decay=0.01)
+    state = tx.init(weights)
+    for _ in range(50):  # In bf16 alone, each step would be rounded away.
+        step()
+        weights, state = workloads.stepper(tx)(weights, state, grads)
+    np.testing.assert_allclose(found.float(), weights.astype(str(found.dtype)[6:]), rtol=1e-5)
+
+
+def test_pytorch_is_timed_only_on_the_device_that_jax_has(tiny_trees, capsys, monkeypatch):
+    torch = pytest.importorskip("torch", reason='Needs `pip install ".[parity]"`.')
+    rows = timing.measure("small", list(pytorch.LEAST_BYTES), rounds=1, steps=1)["rows"]
+    assert [row["contender"] for row in rows] == list(pytorch.LEAST_BYTES)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit, match="No contender"):
+        timing.measure("small", ["torch.adamw"], rounds=1, steps=1)
+    assert "left out: this PyTorch cannot use the GPU" in capsys.readouterr().out
 
 
 def test_the_peers_table_judges_whatever_is_installed(tiny_trees, tmp_path, monkeypatch, capsys):
@@ -154,14 +180,15 @@ def test_the_first_table_comes_from_a_checkout_that_is_not_installed(tmp_path, m
     text = (tmp_path / "report.md").read_text(encoding="utf-8")
     assert str(report.ROOT / "optax_lamb") in text and "% of bandwidth" in text
     rows = re.findall(r"^ *(\S*(?:lamb|adamw)\S*) +\d", text, re.MULTILINE)
-    assert rows == [
+    assert [name for name in rows if name not in pytorch.LEAST_BYTES] == [
         "optax.lamb",
-        "lamb-bf16",
+        "lamb-12byte",
         "lamb-3byte",
         "optax.adamw",
-        "adamw-bf16",
+        "adamw-12byte",
         "adamw-3byte",
     ]
+    assert all(name in text for name in pytorch.LEAST_BYTES)  # As rows, or as left out.
 
 
 def test_nvidias_tools_may_come_from_the_path(tmp_path, monkeypatch):

@@ -73,8 +73,10 @@ def small_transformer(dtype, compute="float32"):
 
 def test_the_benchmarks_default_run_is_the_examples(capsys):
     train_transformer.main(["--steps", "20"])
-    transformer.main(["--steps", "20", "--seeds", "1", "--mode", "bf16"])
-    example, benchmark = re.findall(r"^bf16: .*", capsys.readouterr().out, re.MULTILINE)
+    transformer.main(["--steps", "20", "--seeds", "1", "--mode", "12-byte"])
+    example, benchmark = re.findall(
+        r"^(?:bf16|12-byte): (.*)", capsys.readouterr().out, re.MULTILINE
+    )
     assert example == benchmark
 
 
