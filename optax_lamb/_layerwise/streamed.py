@@ -20,6 +20,7 @@ from optax_lamb._layerwise.operations import Value
 from optax_lamb._layerwise.passes import Passes
 from optax_lamb._layerwise.program import Program, parts_of_scan
 from optax_lamb._layerwise.stages import make_plan
+from optax_lamb._layerwise.streaming import require_sound_jax
 from optax_lamb._layerwise.traffic import Traffic
 
 
@@ -48,6 +49,7 @@ def streamed(function: Callable[..., Any]) -> Callable[..., Any]:
         leaves, structure = jax.tree.flatten((args, kwargs))
         if not any(map(is_on_host, leaves)):
             return function(*args, **kwargs)
+        require_sound_jax()
         paths = [path for tree in each for path, x in with_paths(tree) if not is_absent(x)]
         # Any other leaf, such as a Python flag, stays as it is.
         arrays = {i: x for i, x in enumerate(leaves) if is_input(x)}
