@@ -60,8 +60,8 @@ def test_on_a_gpu_every_run_gets_a_pool_and_the_printed_peak_counts_it(
     monkeypatch.setattr(fitting, "pinned_pool_for", lambda placed, scratch: 30 * 10**9)
     monkeypatch.setattr(fitting, "room_on_the_host", lambda: jax.device_count() * 64 * 10**9)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr("optax_lamb._layerwise.trainer.require_sound_jax", lambda: None)
-    monkeypatch.setattr("optax_lamb._layerwise.streaming.require_sound_jax", lambda: None)
+    for module in "trainer", "streaming", "streamed":
+        monkeypatch.setattr(f"optax_lamb._layerwise.{module}.require_sound_jax", lambda: None)
     for name in pinned_pool.LIMIT, pinned_pool.AT_ONCE:
         monkeypatch.delenv(name, raising=False)
     with pytest.raises(pinned_pool.NotSetUp, match=r"GB=28 and .*PREALLOCATE=true") as raised:
