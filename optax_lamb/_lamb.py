@@ -127,7 +127,7 @@ def lamb(
             keeps nothing, and rounds to nearest, which loses small steps.
         moment_dtype: None or float32 keeps the moments in 8 bytes, bfloat16 in 4, and `"packed2"`
             in 2. The last two are rounded stochastically. `"packed"` only opens saved states.
-        update_dtype: None gives the updates of 16-bit leaves their own dtype, or else float32.
+        update_dtype: That of the updates of 16-bit leaves: None for their own dtype, or float32.
         key: An integer or a PRNG key that seeds stochastic rounding.
         dither: True makes 16-bit parameters follow even a small move of their masters, on average.
             False rounds them to nearest. `with_master_weights` says more.

@@ -104,7 +104,7 @@ def momentum_sgd(
             keeps nothing, and rounds to nearest, which loses small steps.
         momentum_dtype: None, float32, bfloat16 or float16. A 16-bit trace is rounded
             stochastically, or to nearest with `master_weights=None`.
-        update_dtype: None gives the updates of 16-bit leaves their own dtype, or else float32.
+        update_dtype: That of the updates of 16-bit leaves: None for their own dtype, or float32.
         key: An integer or a PRNG key that seeds stochastic rounding.
         dither: True makes 16-bit parameters follow even a small move of their masters, on average.
             False rounds them to nearest. `with_master_weights` says more.

@@ -30,13 +30,6 @@ def peak_of(program: jax.stages.Compiled) -> int:
     return sizes.argument_size_in_bytes + results + sizes.temp_size_in_bytes
 
 
-def pinned_by(program: jax.stages.Compiled) -> int:
-    """The same for the arrays of each device that are offloaded to the host's pinned memory."""
-    sizes: Any = program.memory_analysis()
-    results = sizes.host_output_size_in_bytes - sizes.host_alias_size_in_bytes
-    return sizes.host_argument_size_in_bytes + results + sizes.host_temp_size_in_bytes
-
-
 def pinned_pool_for(placed: Any, scratch: int) -> int:
     """The bytes of each GPU's pinned pool, for these arrays and a step's scratch on the host."""
     on_device = [_size_for_each_device(x) for x in jax.tree.leaves(placed)]

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 
 from optax_lamb._layerwise.batches import Values
 from optax_lamb._layerwise.operations import Value
@@ -22,7 +23,7 @@ def up_to_last_stage(
         return passes.forward(stage.forward, inputs)
 
     values, offloaded = dict(values), _read_once_more(plan) if offload else set()
-    for stage, following in zip(plan.stages, plan.stages[1:], strict=False):
+    for stage, following in itertools.pairwise(plan.stages):
         needed = stage.whole_inputs(stage.forward, values)
         needed |= {x.first: values[x.first] for x in stage.scan.carries} if stage.scan else {}
         inputs, _ = traffic.load(needed)
@@ -40,8 +41,8 @@ def _read_once_more(plan: Plan) -> set[Value]:
     *stages, last = plan.stages
     readers = collections.Counter(x for stage in stages for x in stage.backward.data)
     staying = {*last.forward.data, *range(len(plan.program.paths))}  # The batch is there anyway.
-    for stage in (x for x in stages if x.scan):
-        assert stage.scan
-        staying |= {*stage.backward.data, *(x.first for x in stage.scan.carries)}
-        staying |= {x.whole for x in stage.scan.inputs}
+    for stage in stages:
+        if scan := stage.scan:
+            staying |= {*stage.backward.data, *(x.first for x in scan.carries)}
+            staying |= {x.whole for x in scan.inputs}
     return {x for x, count in readers.items() if count == 1} - staying

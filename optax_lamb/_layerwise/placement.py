@@ -18,7 +18,7 @@ from optax_lamb._state.entries import describe
 def as_target(x: Any, sharding: Any = None) -> jax.ShapeDtypeStruct:
     """The shape of `x`, with a sharding from which its type can tell the kind of memory."""
     sharding = sharding or getattr(x, "sharding", None)
-    if getattr(sharding, "memory_kind", None) == "pinned_host" and not hasattr(sharding, "mesh"):
+    if _is_pinned(sharding) and not hasattr(sharding, "mesh"):
         mesh = jax.sharding.Mesh(list(sharding.device_set), "device")
         sharding = jax.NamedSharding(mesh, jax.P(), memory_kind="pinned_host")
     return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
@@ -35,18 +35,21 @@ def require_on_host(state: Tree, params: Tree) -> None:
 
 
 def require_true_types(*trees: Tree) -> None:
-    """This can tell only outside `jit`, where it sees the arrays themselves."""
+    """This can tell only outside `jit`, where it sees the shardings of arrays or shapes."""
     for path, x in (pair for tree in trees for pair in with_paths(tree)):
-        is_real = isinstance(x, Array) and not is_traced(x)
-        if not is_real or x.sharding.memory_kind != "pinned_host":
+        if is_traced(x) or not _is_pinned(getattr(x, "sharding", None)):
             continue
         if is_key(x):
             raise ValueError(
                 f"Leaf '{name_of(path)}' is a PRNG key in host memory, where a jitted step cannot "
                 "keep it. Leave the keys on the device, and move only the other leaves."
             )
-        if not is_on_host(x):
+        if isinstance(x, Array) and not is_on_host(x):
             raise ValueError(
                 f"Leaf '{name_of(path)}' is in host memory, but `jax.jit` would take it for a "
                 "device's. Mend it with `jax.device_put(x, jax.memory.Space.Host)`."
             )
+
+
+def _is_pinned(sharding: Any) -> bool:
+    return getattr(sharding, "memory_kind", None) == "pinned_host"

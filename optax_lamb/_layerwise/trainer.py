@@ -146,6 +146,7 @@ class Trainer:
         gradient is not finite. Without, only the layers with such a gradient keep their values.
         """
         params = _checked_params(params)
+        placement.require_true_types(params, *args)
         checks.state(state, LayerwiseState)
         if self.offload:
             placement.require_on_host(state, params)

@@ -34,6 +34,13 @@ def step(name):
     return compiled.compile_with_host_memory(STEPS[name][0].trace())
 
 
+def pinned_by(program):
+    """The bytes in host memory during a step: its arguments, its new results and its scratch."""
+    sizes = program.memory_analysis()
+    results = sizes.host_output_size_in_bytes - sizes.host_alias_size_in_bytes
+    return sizes.host_argument_size_in_bytes + results + sizes.host_temp_size_in_bytes
+
+
 def transfers_of(program):
     return [x.started for x in transfers.Program(program.as_text()).events() if x.started]
 
@@ -83,7 +90,7 @@ def assert_host_only_stores(program):
 def test_the_peaks(name):
     _, device, host = STEPS[name]
     assert fitting.peak_of(step(name)) < device * 1e9
-    assert 0.9 * host * 1e9 < fitting.pinned_by(step(name)) < host * 1e9
+    assert 0.9 * host * 1e9 < pinned_by(step(name)) < host * 1e9
 
 
 @needs_a_sound_jax

@@ -217,6 +217,10 @@ def test_with_dropout_padding_frozen_leaves_and_aux():
 
     with pytest.raises(ValueError, match="'1/key' is a PRNG key in host memory"):
         make(True).init(with_layers_on_host(start), BATCH)
+    with pytest.raises(ValueError, match="'1/key' is a PRNG key in host memory"):
+        make(True).restore_target(with_layers_on_host(start), BATCH)
+    with pytest.raises(ValueError, match="'1/key' is a PRNG key in host memory"):
+        make(True).step(with_layers_on_host(start), None, BATCH)
     (_, trained), _, report = assert_streams(make, start, batches(2), place)
     assert_same_bits(trained["bias"], layers["bias"])
     assert np.any(np.asarray(trained["kernel"]) != np.asarray(layers["kernel"]))
