@@ -98,7 +98,7 @@ class Part:
     Attributes:
         template: The shapes of the state for these leaves alone, or for one layer of them.
         entries: Its arrays by their places in the `LayerwiseState`.
-        own: The places of the arrays that no other part has, nor any other layer.
+        own: The entries that no other part has, nor any other layer.
         logs: Those of the trust ratios and their `leaf_ids`, which have a column for each leaf.
     """
 
@@ -111,13 +111,14 @@ class Part:
         self.entries = {(field, *x.place): x for x in describe_by_field(self.template, shapes)}
         paths = Params(shapes, allow_quantized=True).paths.values()
         self._leaf_at = dict(zip(paths, self.leaves, strict=True))
+        # Sets of places would be in another order in each process, and so would the program.
         self.logs = {
-            k
+            k: x
             for k, x in self.entries.items()
             if x.kind is TrustRatioState and x.field != "layer_ratios"
         }
         self.own = {
-            place
+            place: entry
             for place, entry in self.entries.items()
             if entry.place not in optimizer.common_places and not self._is_kept_once(place)
         }
