@@ -146,10 +146,10 @@ class Layerwise(Stepper):
     def init(self, model: Llama) -> tuple[Any, Any]:
         params = _shared_and_layers(nnx.state(model))
         tokens = jnp.zeros((self.micro_batches, 1), jnp.int32)  # Any batch shows it the layers.
-        return (params, self._trainer().init(params, Batch(tokens, tokens, 1.0 * tokens))), ()
+        return (params, self._trainer.init(params, Batch(tokens, tokens, 1.0 * tokens))), ()
 
     def step(self, changing: Any, frozen: Any, batch: Batch) -> tuple[Any, tuple[jax.Array, ...]]:
-        params, state, report = self._trainer().step(*changing, batch)
+        params, state, report = self._trainer.step(*changing, batch)
         return (params, state), (report.loss, report.grad_norm)
 
     def model(self, changing: Any, frozen: Any) -> Llama:
@@ -168,6 +168,7 @@ class Layerwise(Stepper):
         params = common.shardings(params, mesh, self.offload == "all")
         return (params, common.shardings(state, mesh, bool(self.offload))), ()
 
+    @functools.cached_property
     def _trainer(self) -> Any:
         return optax_lamb.layerwise(
             self.tx,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from optax_lamb._analysis.programs import is_input
+from optax_lamb._analysis.programs import Inputs, is_input
 from optax_lamb._base.arrays import (
     is_array,
     is_complex,
@@ -20,7 +20,7 @@ from optax_lamb._base.arrays import (
     widen,
 )
 from optax_lamb._base.leaf_options import as_tuple, is_tracked_axis
-from optax_lamb._base.trees import Tree, is_absent, name_of, refilled, with_paths
+from optax_lamb._base.trees import Tree, name_of, with_paths
 from optax_lamb._layerwise import keys
 from optax_lamb._layerwise.operations import Value
 from optax_lamb._layerwise.program import Program
@@ -43,13 +43,9 @@ class MicroBatches:
         self.count, self.replica_axes = int(count or 1), as_tuple(axis_name)
         self._tracked_axes = [axis for axis in self.replica_axes if is_tracked_axis(axis)]
         _check_lengths(batch, self.count)
-        arguments = params, batch, args
-        self._leaves, self._structure = jax.tree.flatten(arguments)
-        pairs = [(path, x) for path, x in with_paths(arguments) if not is_absent(x)]
-        # Any other leaf, such as a Python flag, stays as it is.
-        self._positions = [i for i, x in enumerate(self._leaves) if is_input(x)]
-        self._paths = [pairs[i][0] for i in self._positions]
-        self.values: Values = {value: self._leaves[i] for value, i in enumerate(self._positions)}
+        self._params, self._inputs = params, Inputs((params, batch, args))
+        self._paths = self._inputs.paths()
+        self.values: Values = dict(enumerate(self._inputs.arrays))
         self._data = set()
         for value, x in self.values.items():
             is_in_batch = self._paths[value][0] == "1"
@@ -72,7 +68,7 @@ class MicroBatches:
         found: list[Any] = []
 
         def flat_loss(*arrays: Array) -> tuple[Array, Tree]:
-            params, batch, args = self._arguments(dict(enumerate(arrays)))
+            params, batch, args = self._inputs.tree_with(arrays)
             loss, aux = _checked_result(loss_fn(params, batch, *args), has_aux)
             self._check_replicas(loss)
             return self.for_each_replica(widen(loss)), aux
@@ -97,7 +93,8 @@ class MicroBatches:
             return None
 
         def of_micro_batch(data: Values) -> Array:
-            weight = weight_fn(self._arguments(self.values | data)[1])
+            _, batch, _ = self._inputs.tree_with((self.values | data).values())
+            weight = weight_fn(batch)
             if not is_array(weight) or np.ndim(weight):
                 raise TypeError(f"`weight_fn` must return one number; got {_types(weight)}.")
             return jnp.asarray(weight, float)
@@ -115,14 +112,9 @@ class MicroBatches:
             return tree
         return lax.pmean(self.for_each_replica(jax.tree.map(widen, tree)), self.replica_axes)
 
-    def _arguments(self, values: Values) -> tuple[Tree, Tree, Tree]:
-        leaves = dict(enumerate(self._leaves)) | {self._positions[k]: x for k, x in values.items()}
-        arguments: tuple[Tree, Tree, Tree] = jax.tree.unflatten(self._structure, leaves.values())
-        return arguments
-
     def _check_replicas(self, loss: Array) -> None:
         """Under `shard_map`, requires that the replicas have the same weights, and keep them."""
-        params = jax.tree.leaves(self._arguments({})[0])
+        params = jax.tree.leaves(self._params)
         split = frozenset[Hashable]().union(*map(varying_axes, params))
         # If the loss differs along an axis too, its shards are separate models.
         if axes := split - (varying_axes(loss) - set(self.replica_axes)):
@@ -146,15 +138,15 @@ def trace_shapes(
     axis_name: Hashable,
 ) -> Program:
     """`MicroBatches.trace`, for arguments that may be shapes, and axes that may not be bound."""
-    leaves, programs = dict(enumerate(jax.tree.leaves(arguments))), []
+    given, programs = Inputs(arguments), []
 
-    def with_tracers(arrays: dict[int, Array]) -> None:
-        params, batch, args = refilled(arguments, list((leaves | arrays).values()))
+    def with_tracers(*arrays: Array) -> None:
+        params, batch, args = given.tree_with(arrays)
         batches = MicroBatches(params, batch, args, count, axis_name)
         programs.append(batches.trace(loss_fn, has_aux)[0])
 
     unbound = [(axis, 1) for axis in as_tuple(axis_name) if not _is_bound(axis)]
-    jax.make_jaxpr(with_tracers, axis_env=unbound)({i: x for i, x in leaves.items() if is_input(x)})
+    jax.make_jaxpr(with_tracers, axis_env=unbound)(*given.arrays)
     return programs[0]
 
 

@@ -14,6 +14,7 @@ from optax_lamb._base.xla_hints import opaque, together
 from optax_lamb._format import LayerwiseState
 from optax_lamb._layerwise import keys
 from optax_lamb._layerwise.optimizer import Optimizer, Part
+from optax_lamb._layerwise.placement import belongs_on_host
 from optax_lamb._layerwise.streaming import Arrays, Stack, Stacks, scan_layers
 
 
@@ -47,8 +48,7 @@ def initial_state(
 
 
 def _on_host(arrays: Arrays) -> Arrays:
-    """The scalars stay on the device."""
-    return {k: on_host(x) if x.ndim else x for k, x in arrays.items()}
+    return {k: on_host(x) if belongs_on_host(x) else x for k, x in arrays.items()}
 
 
 def _on_host_in_turn(optimizer: Optimizer, layers: Iterable[Arrays]) -> Arrays:

@@ -4,6 +4,7 @@ Under `jit`, only the type says where an array is. JAX takes that from a `NamedS
 from the sharding of a single device. So Orbax can return a host array that passes for a device's.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jax import Array
 
 from optax_lamb._base.arrays import is_key, is_on_host, is_traced
 from optax_lamb._base.trees import Tree, name_of, with_paths
-from optax_lamb._state.entries import describe
+from optax_lamb._state.entries import Entry
 
 
 def as_target(x: Any, sharding: Any = None) -> jax.ShapeDtypeStruct:
@@ -24,9 +25,14 @@ def as_target(x: Any, sharding: Any = None) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
 
-def require_on_host(state: Tree, params: Tree) -> None:
-    for entry in describe(state, params):
-        if np.ndim(entry.value) and not (is_on_host(entry.value) or is_key(entry.value)):
+def belongs_on_host(x: Array) -> bool:
+    """Whether offloading takes this array of the state. Scalars and keys stay on the device."""
+    return np.ndim(x) > 0 and not is_key(x)
+
+
+def require_on_host(state: Iterable[Entry]) -> None:
+    for entry in state:
+        if belongs_on_host(entry.value) and not is_on_host(entry.value):
             raise ValueError(
                 f"With `offload=True`, the state's {entry} belongs in host memory. Restore the "
                 "run into `target = trainer.restore_target(params, batch)`, or move it there with "

@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
-from optax_lamb._analysis.programs import is_input
+from optax_lamb._analysis.programs import Inputs
 from optax_lamb._base.arrays import is_on_host, on_device
-from optax_lamb._base.trees import Path, Tree, is_absent, with_paths
+from optax_lamb._base.trees import Path, Tree
 from optax_lamb._layerwise import describing, operations, placement
 from optax_lamb._layerwise.batches import MicroBatches
 from optax_lamb._layerwise.forward import up_to_last_stage
@@ -44,22 +44,18 @@ def streamed(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        each = [*args, *(kwargs[name] for name in sorted(kwargs))]  # In the order of their leaves.
-        placement.require_true_types(*each)
-        leaves, structure = jax.tree.flatten((args, kwargs))
-        if not any(map(is_on_host, leaves)):
+        placement.require_true_types(*args, *kwargs.values())
+        given = Inputs((args, kwargs))
+        if not any(map(is_on_host, given.arrays)):
             return function(*args, **kwargs)
         require_sound_jax()
-        paths = [path for tree in each for path, x in with_paths(tree) if not is_absent(x)]
-        # Any other leaf, such as a Python flag, stays as it is.
-        arrays = {i: x for i, x in enumerate(leaves) if is_input(x)}
 
-        def of_arrays(*given: Array) -> Tree:
-            all_leaves = dict(enumerate(leaves)) | dict(zip(arrays, given, strict=True))
-            args, kwargs = jax.tree.unflatten(structure, all_leaves.values())
+        def of_arrays(*arrays: Array) -> Tree:
+            args, kwargs = given.tree_with(arrays)
             return function(*args, **kwargs)
 
-        return _call(of_arrays, list(arrays.values()), [paths[i] for i in arrays])
+        paths_within_arguments = [path[2:] for path in given.paths()]
+        return _call(of_arrays, given.arrays, paths_within_arguments)
 
     return wrapped
 

@@ -116,6 +116,9 @@ class Trainer:
     max_norm: Scalar | None
     axis_name: Hashable
     offload: bool
+    _checked: dict[Hashable, Leaves] = dataclasses.field(
+        default_factory=dict, init=False, repr=False
+    )
 
     def __post_init__(self) -> None:
         # `jax.jit` keeps its traces only for as long as the very function object lives.
@@ -148,12 +151,13 @@ class Trainer:
         params = _checked_params(params)
         placement.require_true_types(params, *args)
         checks.state(state, LayerwiseState)
+        entries = describe(state, params)
         if self.offload:
-            placement.require_on_host(state, params)
+            placement.require_on_host(entries)
         batches = MicroBatches(params, batch, args, self.micro_batches, self.axis_name)
         program, aux_structure = batches.trace(self.loss_fn, self.has_aux)
         optimizer = self._optimizer(params, program)
-        leaves = _check(optimizer, extra_args)
+        leaves = self._check(optimizer, extra_args)
         _refuse_float16(params, leaves)
         plan = make_plan(program, leaves.needed)
         describing.warn_if_little_is_saved(plan)
@@ -161,7 +165,7 @@ class Trainer:
         passes = Passes(batches, batches.loss_factors(self.weight_fn))
         options = self.max_norm, self.offload, extra_args
         step = Step(plan, passes, optimizer, leaves, *options, Traffic())
-        arrays = {entry.place: entry.value for entry in describe(state, params)}
+        arrays = {entry.place: entry.value for entry in entries}
         weights, new, report = step.take(dict(enumerate(jax.tree.leaves(params))), arrays)
         aux = report.aux if self.micro_batches else [x[0] for x in report.aux]
         return (
@@ -196,8 +200,19 @@ class Trainer:
         optimizer, needed = self._optimizer(params, program), set(program.params)
         # If `tx` lacks an extra argument or a named axis here, the check waits for the step.
         with contextlib.suppress(TypeError, KeyError, NameError):
-            needed = _check(optimizer, {}).needed
+            needed = self._check(optimizer, {}).needed
         return program, optimizer, needed
+
+    def _check(self, optimizer: Optimizer, extra_args: Mapping[str, object]) -> Leaves:
+        """It traces `tx` three times, so `init` and `step` share one result where they can."""
+        stacked = optimizer.masked({leaf: optimizer.shapes[leaf] for leaf in optimizer.axes})
+        shapes = optimizer.masked(optimizer.shapes)
+        key = jax.tree.structure(shapes), *optimizer.shapes.values(), frozenset(optimizer.axes)
+        checked = {} if extra_args else self._checked
+        if key not in checked:
+            places = optimizer.common_places
+            checked[key] = check_optimizer(self.tx, shapes, stacked, places, extra_args)
+        return checked[key]
 
     def _optimizer(self, params: Tree, program: Program) -> Optimizer:
         leaves = list(Params(params, allow_quantized=True).leaves.items())
@@ -216,12 +231,6 @@ def _checked_params(params: Tree) -> Tree:
         if not is_array(leaf):
             raise TypeError(f"Leaf '{name}' of `params` is no array. Filter it out of the model.")
     return jax.tree.map(lambda x: x if is_input(x) else jnp.asarray(x), params)
-
-
-def _check(optimizer: Optimizer, extra_args: Mapping[str, object]) -> Leaves:
-    stacked = optimizer.masked({leaf: optimizer.shapes[leaf] for leaf in optimizer.axes})
-    shapes = optimizer.masked(optimizer.shapes)
-    return check_optimizer(optimizer.tx, shapes, stacked, optimizer.common_places, extra_args)
 
 
 def _refuse_float16(params: Tree, leaves: Leaves) -> None:
