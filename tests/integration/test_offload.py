@@ -13,6 +13,7 @@ import pytest
 from flax import nnx, serialization
 from jax.sharding import AxisType
 
+import effort
 import kept_programs
 import optax_lamb as ol
 from codec_table import MASTERS, MOMENTS
@@ -388,7 +389,9 @@ def test_a_saved_run_goes_on_in_a_new_process_from_shapes_alone(tmp_path):
         checkpointer.save(tmp_path / "run", train(stepped, start, batches(1))[:2])
     (script := tmp_path / "script.py").write_text(GOING_ON)
     places = ROOT / "tests/support", tmp_path / "run", tmp_path / "end.npy"
-    subprocess.run(kept_programs.python(script, *places), check=True)
+    subprocess.run(
+        kept_programs.python(script, *places), check=True, env=effort.low_in_a_new_process()
+    )
     wanted = masters(train(stepped, start, batches(3))[:2])[1]["kernel"]
     assert_close(np.load(tmp_path / "end.npy"), wanted, 1e-5)
 

@@ -13,6 +13,7 @@ from jax import P
 from jax.sharding import AxisType, NamedSharding
 
 import distributed_worker
+import effort
 import optax_lamb as ol
 from distributed_worker import SIZES
 from helpers import (
@@ -214,7 +215,10 @@ def test_two_processes_match_one(tmp_path):
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     script = distributed_worker.__file__
     workers = [
-        subprocess.Popen([sys.executable, script, address, str(i), tmp_path]) for i in (0, 1)
+        subprocess.Popen(
+            [sys.executable, script, address, str(i), tmp_path], env=effort.low_in_a_new_process()
+        )
+        for i in (0, 1)
     ]
     try:
         assert [worker.wait(timeout=180) for worker in workers] == [0, 0]

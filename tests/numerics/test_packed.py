@@ -1,5 +1,6 @@
 """Both moments in 16 bits."""
 
+import functools
 import itertools
 
 import hypothesis
@@ -83,14 +84,20 @@ def test_the_mean_step_is_that_of_float32_over_6000_noisy_steps(packed):
         assert abs(nearest / wanted - 1).max() > 0.3
 
 
+@functools.cache
+def normal_noise():
+    """For each of 7,000 steps. Drawing it within a loop would take longer than the steps."""
+    return jax.vmap(lambda t: jax.random.normal(jax.random.key(t), 1024))(jnp.arange(7000))
+
+
 @jax.jit
-def share_of_mean_step(b1, b2, period, spread, size, fall):
+def share_of_mean_step(noise, b1, b2, period, spread, size, fall):
     """Over steps 2,000 to 7,000. Each element has a gradient once in `period` steps."""
     txs = [ol.scale_by_adam(b1, b2, 1e-15, moment_dtype=x) for x in (None, "packed2")]
     places = jnp.arange(1024)
 
     def step(states, t):
-        noisy = 1 + spread * jax.random.normal(jax.random.key(t), places.shape)
+        noisy = 1 + spread * noise[t]
         grads = noisy * size * 2 ** (places / 1024) * ((t + places) % period == 0)
         grads /= jnp.where(t < 2000, 1, fall)
         steps, states = zip(
@@ -126,14 +133,14 @@ def is_served(b1, b2):
 @hypothesis.example(b1=0.9, b2=0.999, period=256, spread=0.0, digits=0.0)
 def test_the_mean_step_has_no_bias_at_any_betas_sparsity_and_scale(b1, b2, period, spread, digits):
     hypothesis.assume(is_served(b1, b2))
-    assert float(share_of_mean_step(b1, b2, period, spread, 10**digits, 1)) == pytest.approx(
-        1, abs=0.03
-    )
+    share = share_of_mean_step(normal_noise(), b1, b2, period, spread, 10**digits, 1)
+    assert float(share) == pytest.approx(1, abs=0.03)
 
 
 @pytest.mark.parametrize("betas", [(0.9, 0.999), (0.99, 0.999), (0.9, 0.95)], ids=str)
 def test_nor_much_in_the_5000_steps_after_gradients_fall(betas):
-    assert share_of_mean_step(*betas, 1, 2.0, 1.0, 30) == pytest.approx(1, abs=0.05)
+    share = share_of_mean_step(normal_noise(), *betas, 1, 2.0, 1.0, 30)
+    assert share == pytest.approx(1, abs=0.05)
 
 
 @pytest.mark.parametrize("factory", [ol.adamw, ol.lamb])

@@ -17,6 +17,7 @@ import safetensors.numpy
 import transformers
 from flax import nnx
 
+import effort
 import finetune_lm
 import kept_programs
 import optax_lamb
@@ -29,7 +30,7 @@ from compute import (
     default_on_a_t4,
     dtypes_of_products,
 )
-from helpers import LOW_EFFORT_FLAGS, assert_close, assert_same_bits, contents
+from helpers import assert_close, assert_same_bits, contents
 from lm_runs import (
     TEXT,
     exported_loss,
@@ -203,10 +204,8 @@ def test_the_default_step_compiles_for_a_t4_which_bf16_would_not(folder, h100):
 def test_a_killed_run_resumes_bit_for_bit(folder, tmp_path):
     (tmp_path / "text").write_bytes(b"\xef\xbb\xbf" + TEXT.replace("\n", "\r\n").encode())
     arguments = flags(folder, tmp_path / "run", "--text", tmp_path / "text")
-    env = os.environ | {"PYTHONPATH": os.path.dirname(finetune_lm.__file__)}
+    env = effort.low_in_a_new_process() | {"PYTHONPATH": os.path.dirname(finetune_lm.__file__)}
     env["JAX_NUM_CPU_DEVICES"] = str(jax.config.jax_num_cpu_devices)
-    env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # As in this process.
-    env["XLA_FLAGS"] += "".join(f" --{k}={x}".lower() for k, x in LOW_EFFORT_FLAGS.items())
     (tmp_path / "killed.py").write_text(KILLED_AT_STEP_7)
     killed = subprocess.run(kept_programs.python(tmp_path / "killed.py", *arguments), env=env)
     assert killed.returncode == -signal.SIGKILL

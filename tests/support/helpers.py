@@ -11,6 +11,7 @@ import numpy as np
 import optax
 import pytest
 
+import effort
 import optax_lamb as ol
 from codec_table import MASTERS
 
@@ -18,8 +19,6 @@ BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 HOST_MEMORY_WORKS = jax.__version_info__ >= (0, 10)  # Under `jit` and on explicit axes too.
 IS_OLDEST_OPTAX = optax.__version__ == "0.2.5"
 needs_muon_axes = pytest.mark.skipif(IS_OLDEST_OPTAX, reason="Its Muon takes only plain matrices.")
-# XLA's older CPU emitters compile faster. Later versions have only the new ones.
-LOW_EFFORT_FLAGS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 STORAGES = tuple(MASTERS)
 SHAPES = {"kernel": (5, 7), "twin": (5, 7), "bias": (7,), "scalar": ()}
 _ORDER = jax.make_user_context()  # JAX keeps the traces for each of its values apart.
@@ -27,7 +26,10 @@ _ORDER = jax.make_user_context()  # JAX keeps the traces for each of its values 
 
 @contextlib.contextmanager
 def arranged_for(order):
-    """Compiles for this machine, in the schedule "native", "gpu", "tpu" or "plain"."""
+    """Compiles for this machine, in the schedule "native", "gpu", "tpu" or "plain".
+
+    No user runs the CPU's machine code for another platform's schedule, so that takes low effort.
+    """
 
     def choose(default, **branches):
         return branches.get("cuda" if order == "gpu" else order, default)()
@@ -35,7 +37,7 @@ def arranged_for(order):
     if order == "native":
         yield
         return
-    with mock.patch.object(jax.lax, "platform_dependent", choose), _ORDER(order):
+    with mock.patch.object(jax.lax, "platform_dependent", choose), _ORDER(order), effort.low():
         yield
 
 

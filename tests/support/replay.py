@@ -8,14 +8,16 @@ import re
 
 import jax
 import jax.extend
+import numpy as np
 
+import effort
 from benchmarks.counts import compiled
 
 _ANNOTATIONS = r", (metadata|frontend_attributes|sharding|control-predecessors|backend_config)=.*"
 _BITCAST = r"^  (ROOT )?(%\S+) = (\w+)(\[\S*?\])\S* bitcast\((%\S+)\)"
 # One operation at a time, and quick to compile. LLVM would join different multiplications and
 # additions in the two programs, and a last bit sometimes tips a rounding.
-_UNFUSED = {"xla_disable_hlo_passes": "fusion", "xla_backend_optimization_level": 0}
+_UNFUSED = effort.LOW | {"xla_disable_hlo_passes": "fusion"}
 
 
 def jit_for_cpu(function):
@@ -59,13 +61,17 @@ def _is_row_major(shape_and_layout):
 
 
 def _load(text):
+    from jax._src import compiler
     from jax._src.interpreters import mlir
     from jax._src.lib.mlir import ir
     from jaxlib import _hlo, _jax, xla_client
 
     module = _hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto()
-    cpu, options = jax.extend.backend.get_backend("cpu"), xla_client.CompileOptions()
-    options.env_option_overrides = [*_UNFUSED.items(), ("xla_allow_excess_precision", False)]
+    cpu, devices = jax.extend.backend.get_backend("cpu"), jax.devices("cpu")[:1]
+    flags = _UNFUSED | {"xla_allow_excess_precision": False}
+    options = compiler.get_compile_options(1, 1, env_options_overrides=flags)
     with mlir.make_ir_context():
         code = ir.Module.parse(_jax.mlir.hlo_to_stablehlo(module))
-        return cpu.compile_and_load(code, xla_client.DeviceList(tuple(cpu.devices()[:1])), options)
+        return compiler.compile_or_get_cached(
+            cpu, code, np.array(devices), options, [], xla_client.DeviceList(tuple(devices))
+        )
