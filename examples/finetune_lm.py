@@ -90,8 +90,9 @@ def load_model(
     for key, variable in nnx.to_flat_state(base):
         place = common.shardings(variable.get_value(), mesh, on_host)
         variable.set_value(jax.device_put(source.read(key, dtype), place).block_until_ready())
-    layout = common.shardings(adapters, mesh)
-    adapters = jax.jit(lambda: nnx.state(draw(), nnx.LoRAParam), out_shardings=layout)()
+    if args.lora:
+        layout = common.shardings(adapters, mesh)
+        adapters = jax.jit(lambda: nnx.state(draw(), nnx.LoRAParam), out_shardings=layout)()
     return nnx.merge(graph, adapters, base)
 
 

@@ -6,6 +6,7 @@ import pytest
 import optax_lamb as ol
 from helpers import BF16, F16
 
+pytestmark = pytest.mark.effort("low")
 NAN, ONE, SGD = float("nan"), jnp.ones(2), optax.sgd(0.1)
 PARAMS = {"dense": {"kernel": jnp.ones((2, 3), BF16), "bias": jnp.ones(3, BF16)}}
 FACTORIES = {

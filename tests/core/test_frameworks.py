@@ -20,6 +20,7 @@ from helpers import (
     stepper,
 )
 
+pytestmark = pytest.mark.effort("low")
 X = random_tree(0, shapes={"x": (16, 8)})["x"]
 WEIGHTS = ol.exclude_by_name("bias", "norm")
 

@@ -14,7 +14,7 @@ import optax_lamb as ol
 from helpers import BF16, F32, assert_close, masters, run
 from manual import ROOT
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = [pytest.mark.filterwarnings("error::UserWarning"), pytest.mark.effort("low")]
 NAMED = {"block": {"dense": {"bias": 1.0, "kernel": 1.0}, "LayerNorm_0": {"scale": 1.0}}}
 
 

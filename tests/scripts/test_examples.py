@@ -42,7 +42,7 @@ def one_layer(monkeypatch):
 each_compute = pytest.mark.parametrize("compute", ["float32", "bfloat16"])
 
 
-@pytest.mark.runs_long
+@pytest.mark.effort("full")  # It trains for longer than it compiles.
 @each_compute
 def test_bf16_training_follows_fp32_only_with_a_master(compute, tmp_path, capsys):
     flags = "--steps", "150", "--compute", compute
