@@ -111,7 +111,7 @@ class Part:
         self.entries = {(field, *x.place): x for x in describe_by_field(self.template, shapes)}
         paths = Params(shapes, allow_quantized=True).paths.values()
         self._leaf_at = dict(zip(paths, self.leaves, strict=True))
-        # Sets of places would be in another order in each process, and so would the program.
+        # These are no sets, whose order would differ between processes and so change the program.
         self.logs = {
             k: x
             for k, x in self.entries.items()

@@ -30,19 +30,15 @@ def programs():
     scanned, (batch,) = layered_model.model(BF16), layered_model.batches(1)
     scanned[1].update(random_tree(2, BF16, dict.fromkeys("abcdef", (DEPTH, WIDTH))))
     for params in (scanned, layered_model.as_list(scanned)):
-        init = jax.jit(trainer.init).trace(params, batch)
-        yield init.lower().as_text()
+        yield jax.jit(trainer.init).lower(params, batch).as_text()
         yield jax.jit(trainer.step).lower(*trainer.restore_target(params, batch), batch).as_text()
 
 
 @pytest.mark.skipif(not HOST_MEMORY_WORKS, reason="This jax cannot offload.")
 def test_the_program_does_not_depend_on_the_order_of_a_set():
     def printed(hash_seed):
-        folder = os.path.dirname(layered_model.__file__)
-        environment = effort.low_in_a_new_process() | {
-            "PYTHONHASHSEED": hash_seed,
-            "PYTHONPATH": folder,
-        }
+        environment = effort.low_in_a_new_process() | {"PYTHONHASHSEED": hash_seed}
+        environment["PYTHONPATH"] = os.path.dirname(layered_model.__file__)
         return subprocess.check_output([sys.executable, __file__], env=environment, text=True)
 
     first, second = map(printed, "12")

@@ -1,7 +1,7 @@
 """Chooses how hard the CPU's compiler works on a test's programs.
 
 With low effort, a program compiles in a quarter of the time and runs several times slower. XLA
-still rewrites and fuses its operations. Only LLVM, which then makes the machine code, does less.
+still rewrites and fuses its operations, but then makes simpler machine code for them.
 """
 
 import contextlib
@@ -28,6 +28,6 @@ def low():
 
 
 def low_in_a_new_process():
-    """The environment for it."""
+    """The environment variables with which a new process compiles as `low` does."""
     flags = (f"--{name}={value}".lower() for name, value in LOW.items())
     return os.environ | {"XLA_FLAGS": " ".join([os.environ["XLA_FLAGS"], *flags])}
